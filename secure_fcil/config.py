@@ -1,0 +1,129 @@
+"""The typed configuration. docs/configuration.md describes every key."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+MAX_CLIENTS = 1000
+
+
+def _whole_number_as_text(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _off_as_none(value: Any) -> Any:
+    return None if value == "off" else value
+
+
+Name = Annotated[str, BeforeValidator(_whole_number_as_text), Field(min_length=1)]
+Off = BeforeValidator(_off_as_none)
+
+
+class Section(BaseModel):
+    """A table of the configuration: frozen, without unknown keys, and with no guessing of types."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Scale(Section):
+    """A numeric column's declared mean and standard deviation."""
+
+    mean: float
+    std: PositiveFloat
+
+
+class DataConfig(Section):
+    train: str = Field(min_length=1)
+    test: str | None = None
+    holdout: float = Field(0.2, gt=0, lt=1)
+    validate_on_holdout: bool = False
+    classes: list[Name] | None = None
+    label: str | None = None
+    ignore: list[str] = []
+    categorical: list[str] = []
+    scale: dict[str, Scale] = {}
+    decimal: Literal[".", ","] | None = None
+    image_size: int | None = Field(None, ge=4, le=1024)
+    channels: Literal[1, 3] | None = None
+
+
+class TasksConfig(Section):
+    count: PositiveInt | None = None
+    sizes: list[PositiveInt] | None = Field(None, min_length=1)
+    classes: list[Annotated[list[Name], Field(min_length=1)]] | None = Field(None, min_length=1)
+    order: list[PositiveInt] | None = Field(None, min_length=1)
+    returning: Literal["same", "new"] = "same"
+
+    @model_validator(mode="after")
+    def _one_definition(self) -> Self:
+        if sum(value is not None for value in (self.count, self.sizes, self.classes)) != 1:
+            raise ValueError("give exactly one of count, sizes and classes, such as count = 5")
+        return self
+
+
+class SplitConfig(Section):
+    clients: int = Field(3, ge=1, le=MAX_CLIENTS)
+    scheme: Literal["iid", "dirichlet", "quantity", "asynchronous"] = "dirichlet"
+    beta: PositiveFloat = 0.5
+    alpha: PositiveInt = 2
+    gamma: float = Field(0.5, ge=0, le=1)
+
+
+class ModelConfig(Section):
+    backbone: str = Field("identity", min_length=1)
+    width: PositiveInt | None = None
+    resolution: int | None = Field(None, ge=4, le=1024)
+    frozen: bool = False
+
+
+class MethodConfig(Section):
+    """The method's name. Its other keys are checked against that method's own settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "analytic"
+
+
+class PrivacyConfig(Section):
+    encryption: bool = True
+    epsilon: Annotated[Annotated[float, Field(ge=0.01, le=1000)] | None, Off] = None
+    delta: float = Field(1e-5, ge=1e-10, le=0.01)
+    public_counts: bool = False
+    dfil: Annotated[PositiveFloat | None, Off] = None
+
+
+class FederationConfig(Section):
+    clients_per_round: PositiveInt | None = None
+    max_records: int = Field(1_000_000, ge=1, le=1_000_000_000)
+    port: int = Field(0, ge=0, le=65535)
+    timeout: PositiveFloat | None = None
+    threads: PositiveInt | None = None
+
+
+class Config(Section):
+    seed: int = Field(42, ge=0, lt=2**63)
+    device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$")
+    data: DataConfig
+    tasks: TasksConfig
+    split: SplitConfig = SplitConfig()
+    model: ModelConfig = ModelConfig()
+    method: MethodConfig = MethodConfig()
+    privacy: PrivacyConfig = PrivacyConfig()
+    federation: FederationConfig = FederationConfig()
+
+    @model_validator(mode="after")
+    def _sample_fits(self) -> Self:
+        sampled = self.federation.clients_per_round
+        if sampled is not None and sampled > self.split.clients:
+            raise ValueError(
+                f"federation.clients_per_round = {sampled} is more than split.clients = {self.split.clients}"
+            )
+        return self

@@ -1,0 +1,1 @@
+"""Readers, the class list and table schema, task streams and client splits."""

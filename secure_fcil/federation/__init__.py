@@ -1,0 +1,1 @@
+"""The server loop, the client loop, checkpoints and the one-machine launcher."""

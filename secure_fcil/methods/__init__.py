@@ -1,0 +1,1 @@
+"""One file per method. A method knows nothing of gRPC, keys or accountants."""

@@ -1,0 +1,1 @@
+"""The private-data handle, differential privacy and encrypted sums."""

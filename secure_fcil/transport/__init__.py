@@ -1,0 +1,1 @@
+"""gRPC with mutual TLS, certificates and the tensor codec."""
