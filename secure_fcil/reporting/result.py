@@ -1,0 +1,110 @@
+"""result.json, the record of a finished run. docs/results-format.md describes every field."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeFloat,
+    NonNegativeInt,
+    ValidationError,
+    model_validator,
+)
+
+from secure_fcil.errors import DataError
+from secure_fcil.files import write_atomically
+from secure_fcil.reporting.metrics import Accuracy
+
+FILE_NAME = "result.json"
+FORMAT_VERSION = 1
+
+
+class ClientResult(BaseModel):
+    """`records` has the client's number of training records at each step."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    name: str
+    records: list[NonNegativeInt]
+    epsilon: NonNegativeFloat | None = None
+
+
+class Result(Accuracy):
+    """Unknown fields are ignored, so a later version can add some without a new format number."""
+
+    format_version: Literal[1] = 1
+    method: str
+    epsilon: NonNegativeFloat | None
+    delta: NonNegativeFloat | None
+    dfil_spent: NonNegativeFloat | None
+    encrypted: bool
+    bytes_up: NonNegativeInt
+    bytes_down: NonNegativeInt
+    seconds: NonNegativeFloat
+    tasks: list[list[str]]
+    public: list[str] = []
+    notes: list[str] = []
+    clients: list[ClientResult] = []
+    config: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _one_entry_per_step(self) -> Self:
+        steps = len(self.tasks)
+        if steps == 0:
+            raise ValueError("tasks is empty")
+        if [len(row) for row in self.accuracy_matrix] != list(range(1, steps + 1)):
+            raise ValueError(f"accuracy_matrix is not a lower triangle of {steps} rows")
+        lengths = {
+            "accuracy_curve": len(self.accuracy_curve),
+            "stability_curve": len(self.stability_curve),
+            "plasticity_curve": len(self.plasticity_curve),
+        } | {f"records of {client.name!r}": len(client.records) for client in self.clients}
+        for name, length in lengths.items():
+            if length != steps:
+                raise ValueError(f"{name} has {length} entries for {steps} tasks")
+        return self
+
+    def save(self, directory: Path | str) -> Path:
+        path = Path(directory) / FILE_NAME
+        try:
+            write_atomically(path, [self.model_dump_json(indent=2).encode(), b"\n"])
+        except OSError as error:
+            raise DataError(
+                f"{path} cannot be written: {error.strerror}. Choose a folder that you can write to."
+            ) from error
+        return path
+
+    @classmethod
+    def load(cls, directory: Path | str) -> Self:
+        path = Path(directory) / FILE_NAME
+        try:
+            fields = json.loads(path.read_bytes())
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise DataError(
+                f"{path} does not exist. Give the folder of a finished run: the --out of `secure-fcil run`."
+            ) from error
+        except OSError as error:
+            raise DataError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+        except ValueError as error:
+            raise _damaged(path, "it is not JSON") from error
+        version = fields.get("format_version") if isinstance(fields, dict) else None
+        if not isinstance(version, int):
+            raise _damaged(path, "it has no format_version")
+        if version > FORMAT_VERSION:
+            raise DataError(
+                f"{path} has format {version}, and this version reads format {FORMAT_VERSION}. "
+                "Upgrade secure-fcil."
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+            raise _damaged(path, f"{place}: {reason}" if place else reason) from error
+
+
+def _damaged(path: Path, reason: str) -> DataError:
+    return DataError(f"{path} is damaged ({reason}). Restore it, or repeat the run.")
