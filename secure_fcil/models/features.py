@@ -43,7 +43,13 @@ def extract_features(
     def features_from(done: int) -> Iterator[np.ndarray]:
         for part in records.subset(slice(done, None)).split(_batch_size(module, records)):
             report(done, len(records))
-            yield _checked(encode(part.read()[0]), backbone, len(part))
+            inputs = part.read()[0]
+            if isinstance(module, Pretrained) and (inputs.min() < 0 or inputs.max() > 1):
+                raise DataError(
+                    f"The backbone {backbone.name} takes pixels in [0, 1], and some are outside that range. "
+                    "Store the images as uint8, or as floats in [0, 1] without normalising them."
+                )
+            yield _checked(encode(inputs), backbone, len(part))
             done += len(part)
 
     try:

@@ -48,7 +48,8 @@ class Pretrained(nn.Module):
         size = (self.resolution, self.resolution)
         if x.shape[2:] != size:
             shrinks = max(x.shape[2:]) > self.resolution
-            x = functional.interpolate(x, size, mode="bicubic", antialias=shrinks)
+            # Bicubic overshoots at edges, to values that the model never saw in training.
+            x = functional.interpolate(x, size, mode="bicubic", antialias=shrinks).clamp(0, 1)
         x = (x.expand(-1, self.mean.shape[1], -1, -1) - self.mean) / self.std
         output = self.model(pixel_values=x, return_dict=True, **self.options)
         return output.last_hidden_state[:, 0] if self.class_token else output.pooler_output.flatten(1)

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     NonNegativeFloat,
     NonNegativeInt,
     ValidationError,
@@ -44,11 +45,11 @@ class Result(Accuracy):
     bytes_down: NonNegativeInt
     seconds: NonNegativeFloat
     tasks: list[list[str]]
-    public: list[str] = []
-    notes: list[str] = []
-    clients: list[ClientResult] = []
-    config: dict[str, Any] = {}
-    versions: dict[str, str] = {}
+    public: list[str] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    clients: list[ClientResult] = Field(default_factory=list)
+    config: dict[str, Any] = Field(default_factory=dict)
+    versions: dict[str, str] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _one_entry_per_step(self) -> Self:
