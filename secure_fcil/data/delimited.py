@@ -1,0 +1,114 @@
+"""CSV and TSV files. DuckDB finds the delimiter and splits the cells, which all stay text."""
+
+import io
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from secure_fcil.config import DataConfig
+from secure_fcil.data.cells import label_column, labels_of
+from secure_fcil.data.parts import Cells, Part, reading
+from secure_fcil.errors import DataError
+
+_HEADER_ROWS = 100
+
+
+def read_delimited(path: Path, config: DataConfig) -> Part:
+    with reading(path, "a table"):
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise DataError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
+    grid = _grid(path, text)
+    start, header = _header(path, grid, config.label)
+    body = grid.slice(start + 1)
+    # Files that were joined end to end repeat their header.
+    repeats = (
+        pc.equal(column.fill_null(""), name) for name, column in zip(header, body.columns, strict=True)
+    )
+    body = body.filter(pc.invert(reduce(pc.and_, repeats)))
+    columns = _named_columns(path, header, body, config)
+    label = label_column(str(path), config.label, list(columns))
+    names = labels_of(str(path), label, columns.pop(label))
+    return Part(str(path), Cells(columns, semicolons=text.count(";") > len(body)), names)
+
+
+def _grid(path: Path, text: str) -> pa.Table:
+    """The trimmed cells of the rows that have any: "" where empty, and null past the end of a row."""
+    settings: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "temp_directory": "",
+    }
+    try:
+        with duckdb.connect(config=settings) as connection:
+            connection.execute("SET enable_progress_bar = false")
+            # From memory, because DuckDB would take a path as a glob pattern. Only the delimiter is left to
+            # the sniffer: its guesses at comments and rows to skip can drop records.
+            cells = connection.read_csv(
+                io.StringIO(text),
+                header=False,
+                skiprows=0,
+                comment="",
+                quotechar='"',
+                escapechar='"',
+                all_varchar=True,
+                na_values="\x1f",
+                null_padding=True,
+                sample_size=-1,
+                parallel=False,
+            ).to_arrow_table()
+    except duckdb.Error as error:
+        raise DataError(
+            f"{path} cannot be split into columns. Look for a quotation mark that is not closed, or one "
+            "inside a quoted cell that is not doubled."
+        ) from error
+    grid = pa.table([pc.utf8_trim_whitespace(column) for column in cells.columns], cells.column_names)
+    grid = grid.filter(reduce(pc.or_, map(_filled, grid.columns)))
+    if not len(grid):
+        raise DataError(f"{path} is empty. Give a table with a header and a row for each record.")
+    return grid
+
+
+def _filled(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.not_equal(column.fill_null(""), "")
+
+
+def _header(path: Path, grid: pa.Table, label: str | None) -> tuple[int, list[str]]:
+    """The first row that names the label and another column. Whatever is above it is a title."""
+    rows = [[cell or "" for cell in row.values()] for row in grid.slice(0, _HEADER_ROWS).to_pylist()]
+    filled = [[cell for cell in row if cell] for row in rows]
+    found = (index for index, cells in enumerate(filled) if label in cells and len(cells) > 1)
+    start = next(found, int(np.argmax([len(cells) for cells in filled])))
+    label_column(str(path), label, filled[start])
+    return start, rows[start]
+
+
+def _named_columns(
+    path: Path, header: list[str], body: pa.Table, config: DataConfig
+) -> dict[str, pa.ChunkedArray]:
+    width = max(position for position, name in enumerate(header, 1) if name)
+    columns = {}
+    for position, (name, column) in enumerate(zip(header, body.columns, strict=True), 1):
+        wrong = _filled(column) if position > width else column.is_null()
+        if (row := pc.index(wrong, True).as_py()) >= 0:
+            raise DataError(
+                f"Row {row + 1} of {path} has {'more' if position > width else 'fewer'} cells than the "
+                f"header's {width}. Correct or remove it; a cell that holds the delimiter needs quotes."
+            )
+        if not name and not pc.any(_filled(column)).as_py():
+            continue
+        if not name and (name := f"column {position}") not in config.ignore:
+            raise DataError(
+                f"Column {position} of {path} has no name, and may be a row number. "
+                f"Name it, or put {name!r} in data.ignore."
+            )
+        if name in columns:
+            raise DataError(f"{path} has two columns named {name!r}. Rename one.")
+        columns[name] = column
+    return columns
