@@ -1,0 +1,149 @@
+"""The gradient of a DP-SGD step: clip each record's gradient, add them up, add noise."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from secure_fcil.errors import PrivacyError
+from secure_fcil.privacy.dpsgd.layers import layer_gradients, working_dtype
+from secure_fcil.privacy.dpsgd.per_record import Dense, PerRecord, merge
+from secure_fcil.privacy.dpsgd.tape import Loss, Tape, evaluate
+from secure_fcil.privacy.noise import NoiseSource
+
+__all__ = ["Loss", "clipped_gradient_sum", "set_private_gradient"]
+
+LOSS_ERRORS = (RuntimeError, ValueError, IndexError, ArithmeticError)
+
+_FIRST_RECORDS = 16  # The first micro-batch shows how much memory a record takes.
+_CPU_BYTES = 12 << 20  # A micro-batch that stays in the last-level cache beats a larger one.
+_ACCELERATOR_BYTES = 1 << 30
+
+
+def set_private_gradient(
+    model: nn.Module,
+    loss: Loss,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    *,
+    clip_norm: float,
+    noise_multiplier: float,
+    divisor: float,
+    noise: NoiseSource,
+) -> None:
+    """Set every trainable parameter's grad to (clipped sum + noise_multiplier * clip_norm * N(0, I)) / divisor.
+
+    This is one Gaussian mechanism of sensitivity `clip_norm`, provided that `divisor` is public and that the
+    model and the loss have passed `preflight.check_training`. Unused parameters and empty samples get the
+    same noise, since its absence would show what the sample held.
+    """
+    _require_positive("divisor", divisor)
+    if noise_multiplier != 0:
+        _require_positive("noise_multiplier", noise_multiplier)
+    totals = clipped_gradient_sum(model, loss, batches, clip_norm=clip_norm)
+    for parameter, total in zip(trainable(model), totals, strict=True):
+        noised = noise.normal(total.shape).mul_(noise_multiplier * clip_norm).add_(total.cpu())
+        parameter.grad = noised.div_(divisor).to(parameter.dtype).to(parameter.device)
+
+
+def clipped_gradient_sum(
+    model: nn.Module, loss: Loss, batches: Iterable[tuple[Tensor, Tensor]], *, clip_norm: float
+) -> list[Tensor]:
+    """The sum of the records' gradients, each scaled down to a norm of at most `clip_norm`. It has no noise.
+
+    There is one tensor for each trainable parameter, in the model's order and in float32 or wider. A record
+    adds zero if its loss or gradient is not finite, or if the loss raises an error on that record only.
+    """
+    total = ClippedSum(model, clip_norm=clip_norm)
+    size = _FIRST_RECORDS
+    for x, y in batches:
+        start = 0
+        while start < len(x):
+            part = x[start : start + size], y[start : start + size]
+            start += size
+            try:
+                losses, gradients, nbytes = record_gradients(model, loss, *part)
+            except (*LOSS_ERRORS, PrivacyError):
+                # Whether the batched pass fails can depend on a record, so the failure must not show.
+                gradients = None
+            if gradients is None:
+                total.add_one_by_one(loss, *part)
+            else:
+                total.add(losses, gradients)
+                size = max(1, total.micro_batch_bytes * len(losses) // max(1, nbytes))
+    return list(total.sums.values())
+
+
+@torch.no_grad()
+def record_gradients(
+    model: nn.Module, loss: Loss, x: Tensor, y: Tensor
+) -> tuple[Tensor, dict[Tensor, PerRecord], int]:
+    """Each record's loss and gradient from one backward pass, and roughly the bytes that the pass held."""
+    tape = Tape(model, loss, x, y)
+    uses = defaultdict(list)
+    nbytes = x.nbytes
+    for call in tape.backward():
+        nbytes += sum(tensor.nbytes for tensor in (*call.inputs, *call.backprops.values()))
+        for parameter, gradient in layer_gradients(call):
+            uses[parameter].append(gradient)
+    gradients = {parameter: merge(found, parameter.shape) for parameter, found in uses.items()}
+    return tape.losses.detach(), gradients, nbytes + sum(gradient.nbytes for gradient in gradients.values())
+
+
+class ClippedSum:
+    """A running sum of clipped gradients."""
+
+    def __init__(self, model: nn.Module, *, clip_norm: float) -> None:
+        _require_positive("clip_norm", clip_norm)
+        self.clip_norm = clip_norm
+        self.sums: dict[Tensor, Tensor] = {
+            p: p.new_zeros(p.shape, dtype=working_dtype(p)) for p in trainable(model)
+        }
+        memory = _CPU_BYTES if all(p.is_cpu for p in self.sums) else _ACCELERATOR_BYTES
+        # Every micro-batch reads all weights and sums, which a large model must spread over enough records.
+        self.micro_batch_bytes = max(memory, 8 * sum(total.nbytes for total in self.sums.values()))
+
+    @torch.no_grad()
+    def add(self, losses: Tensor, gradients: dict[Tensor, PerRecord]) -> None:
+        if not gradients:
+            return
+        norms = torch.stack([gradient.norms().to(losses.device) for gradient in gradients.values()])
+        norms = norms.square().sum(0).sqrt()
+        weights = (self.clip_norm / norms).clamp(max=1).where(norms.isfinite() & losses.isfinite(), 0)
+        for parameter, gradient in gradients.items():
+            gradient.add_to(self.sums[parameter], weights.to(self.sums[parameter]))
+
+    def add_one_by_one(self, loss: Loss, x: Tensor, y: Tensor) -> None:
+        """Plain autograd on each record alone. This is slow, and right for any model."""
+        for record in zip(x.split(1), y.split(1), strict=True):
+            try:
+                found = self._autograd(loss, *record)
+            except LOSS_ERRORS:
+                found = None
+            if found:
+                self.add(*found)
+            else:
+                # A fault in the model or the loss fails on a blank record too, and is raised from there,
+                # outside the handler, so that no traceback quotes private values.
+                self._autograd(loss, *map(torch.zeros_like, record))
+
+    def _autograd(self, loss: Loss, x: Tensor, y: Tensor) -> tuple[Tensor, dict[Tensor, PerRecord]]:
+        losses = evaluate(loss, x, y)
+        if not losses.requires_grad or not self.sums:
+            return losses, {}
+        found = torch.autograd.grad(losses, list(self.sums), torch.ones_like(losses), allow_unused=True)
+        return losses, {
+            parameter: Dense(gradient.to_dense().to(working_dtype(parameter))[None])
+            for parameter, gradient in zip(self.sums, found, strict=True)
+            if gradient is not None
+        }
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def _require_positive(name: str, value: float) -> None:
+    if not 0 < value < math.inf:
+        raise PrivacyError(f"{name} is {value}, which DP-SGD cannot use. Give a positive, finite number.")
