@@ -27,7 +27,7 @@ def class_list(train: Part, declared: Sequence[str] | None) -> tuple[str, ...]:
             f"{train.origin} has only one class, {classes[0]!r}. Check data.label or, for images, give the "
             "folder that holds the class folders."
         )
-    if twins := case_twins(classes):
+    if twins := look_alikes(classes):
         raise DataError(
             f"{train.origin} has both {twins[0]!r} and {twins[1]!r} as classes. "
             "Spell them alike or, if they differ, list all classes in data.classes."
@@ -37,12 +37,13 @@ def class_list(train: Part, declared: Sequence[str] | None) -> tuple[str, ...]:
     return tuple(classes)
 
 
-def case_twins(names: Iterable[str]) -> tuple[str, str] | None:
-    """Two names that differ only in case. Single letters may, as in a set of handwritten characters."""
+def look_alikes(names: Iterable[str]) -> tuple[str, str] | None:
+    """Two names that differ only in case, width, spacing or a full stop. Single characters are exempt."""
     first: dict[str, str] = {}
     for name in names:
-        if len(name) > 1 and first.setdefault(name.casefold(), name) != name:
-            return first[name.casefold()], name
+        key = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0").split())
+        if len(name) > 1 and first.setdefault(key, name) != name:
+            return first[key], name
     return None
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -24,9 +23,7 @@ def read_delimited(path: Path, config: DataConfig) -> Part:
             text = path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise DataError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
-    grid = _grid(path, text)
-    start, header = _header(path, grid, config.label)
-    body = grid.slice(start + 1)
+    header, body = _header_and_body(path, text, config.label)
     # Files that were joined end to end repeat their header.
     repeats = (
         pc.equal(column.fill_null(""), name) for name, column in zip(header, body.columns, strict=True)
@@ -38,22 +35,40 @@ def read_delimited(path: Path, config: DataConfig) -> Part:
     return Part(str(path), Cells(columns, semicolons=text.count(";") > len(body)), names)
 
 
-def _grid(path: Path, text: str) -> pa.Table:
+def _header_and_body(path: Path, text: str, label: str | None) -> tuple[list[str], pa.Table]:
+    """The header is the first row that names the label and another column. Above it are titles."""
+    candidates: list[list[str]] = []
+    # Under a title, decimal commas can split the rows as evenly as the delimiter does and win the sniffing.
+    for delimiter in (None, ";", "\t"):
+        if delimiter and delimiter not in text:
+            continue
+        grid = _grid(path, text, delimiter)
+        for index, row in enumerate(grid.slice(0, _HEADER_ROWS).to_pylist()):
+            names = [cell for cell in row.values() if cell]
+            if label in names and len(names) > 1:
+                return [cell or "" for cell in row.values()], grid.slice(index + 1)
+            candidates.append(names)
+    label_column(str(path), label, max(candidates, key=len))
+    raise DataError(f"{path} has no columns to learn from. It needs one besides the label.")
+
+
+def _grid(path: Path, text: str, delimiter: str | None) -> pa.Table:
     """The trimmed cells of the rows that have any: "" where empty, and null past the end of a row."""
     settings: dict[str, Any] = {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
         "temp_directory": "",
     }
+    dialect: dict[str, Any] = {"delimiter": delimiter} if delimiter else {}
     try:
         with duckdb.connect(config=settings) as connection:
             connection.execute("SET enable_progress_bar = false")
-            # From memory, because DuckDB would take a path as a glob pattern. Only the delimiter is left to
-            # the sniffer: its guesses at comments and rows to skip can drop records.
+            # From memory, because DuckDB would take a path as a glob pattern. Comments are off, since a
+            # record may start with "#". Empty cells stay text, so that null can mean a short row.
             cells = connection.read_csv(
                 io.StringIO(text),
+                **dialect,
                 header=False,
-                skiprows=0,
                 comment="",
                 quotechar='"',
                 escapechar='"',
@@ -77,16 +92,6 @@ def _grid(path: Path, text: str) -> pa.Table:
 
 def _filled(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.not_equal(column.fill_null(""), "")
-
-
-def _header(path: Path, grid: pa.Table, label: str | None) -> tuple[int, list[str]]:
-    """The first row that names the label and another column. Whatever is above it is a title."""
-    rows = [[cell or "" for cell in row.values()] for row in grid.slice(0, _HEADER_ROWS).to_pylist()]
-    filled = [[cell for cell in row if cell] for row in rows]
-    found = (index for index, cells in enumerate(filled) if label in cells and len(cells) > 1)
-    start = next(found, int(np.argmax([len(cells) for cells in filled])))
-    label_column(str(path), label, filled[start])
-    return start, rows[start]
 
 
 def _named_columns(

@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from secure_fcil.data.parts import SPLIT_WORDS, EncodedImages, Part, Source, UnlabelledError, counted, reading
+from secure_fcil.data.parts import (
+    SPLIT_WORDS,
+    EncodedImages,
+    Part,
+    Source,
+    UnlabelledError,
+    counted,
+    reading,
+    split_named,
+)
 from secure_fcil.errors import DataError
 
 IMAGE_SUFFIXES = (
@@ -40,24 +49,32 @@ def is_image(file: Relative) -> bool:
 def image_folder(root: Path, files: list[Relative]) -> Source:
     """A folder of class folders, or of train, validation and test folders that hold class folders."""
     tops = sorted({file[0] for file in files if len(file) > 1 and is_image(file)})
-    splits = {SPLIT_WORDS[top.lower()]: top for top in tops if top.lower() in SPLIT_WORDS}
-    # A lone "train" among other folders is a class, as in CIFAR-100.
-    if "train" not in splits or (len(splits) == 1 and len(tops) > 1):
-        return {"train": partial(_read_classes, root, files)}
+    splits = {split: top for top in reversed(tops) if (split := split_named(top))}
+    unused = sorted(set(tops) - set(splits.values()))
+    # Among many other folders, "train" and "test tube" are classes, as in CIFAR-100 and ImageNet.
+    plainly_split = sum(top.lower() in SPLIT_WORDS for top in tops) > 1
+    if "train" not in splits or not (plainly_split or len(unused) < len(splits)):
+        return {"train": partial(_read_classes, root, files, [])}
+    skipped = [f"{root}: skipped the folder {top}, which is beside the splits" for top in unused]
     return {
-        split: partial(_read_classes, root / top, [file[1:] for file in files if file[0] == top])
+        split: partial(
+            _read_classes,
+            root / top,
+            [file[1:] for file in files if file[0] == top],
+            skipped if split == "train" else [],
+        )
         for split, top in splits.items()
     }
 
 
-def _read_classes(folder: Path, files: list[Relative]) -> Part:
+def _read_classes(folder: Path, files: list[Relative], skipped: list[str]) -> Part:
     images = [file for file in files if is_image(file)]
     labelled = [file for file in images if len(file) > 1]
     if not labelled:
         raise UnlabelledError(
             f"{folder} has no images in subfolders. Put each image in a subfolder named after its class."
         )
-    notes = []
+    notes = list(skipped)
     if others := [file for file in files if not is_image(file)]:
         example = "/".join(others[0])
         notes.append(f"{folder}: skipped {counted(len(others), 'file')} of other types, such as {example}")

@@ -15,7 +15,16 @@ import pyarrow.parquet as pq
 from secure_fcil.config import DataConfig
 from secure_fcil.data.arrays import class_names
 from secure_fcil.data.cells import as_text, label_column, labels_of
-from secure_fcil.data.parts import Cells, EncodedImages, Part, Split, UnlabelledError, reading, split_named
+from secure_fcil.data.parts import (
+    SPLIT_WORDS,
+    Cells,
+    EncodedImages,
+    Part,
+    Split,
+    UnlabelledError,
+    reading,
+    split_named,
+)
 from secure_fcil.errors import ConfigError, DataError, suggest
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -30,7 +39,9 @@ def parquet_splits(origin: str, files: Iterable[str], subset: str | None = None)
     subsets: dict[str, dict[Split | None, list[str]]] = defaultdict(lambda: defaultdict(list))
     for file in sorted(files):
         parts = PurePosixPath(file).parts
-        level = next((i for i in reversed(range(len(parts))) if split_named(parts[i])), len(parts) - 1)
+        exact = [level for level, part in enumerate(parts) if part.lower() in SPLIT_WORDS]
+        mentions = [level for level, part in enumerate(parts) if split_named(part)]
+        level = (exact or mentions or [len(parts) - 1])[-1]
         subsets["/".join(parts[:level])][split_named(parts[level])].append(file)
     if subset is None:
         choices = [name for name, splits in subsets.items() if "train" in splits] or list(subsets)

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from secure_fcil.config import DataConfig
 from secure_fcil.data.cells import as_text, decimal_mark, is_numeric, mostly_numbers, parse_numbers
-from secure_fcil.data.classes import case_twins
+from secure_fcil.data.classes import look_alikes
 from secure_fcil.data.parts import Cells, counted
 from secure_fcil.data.schema import Column
 from secure_fcil.errors import ConfigError, DataError, suggest
@@ -88,7 +88,7 @@ def _infer_column(origin: str, name: str, stored: pa.ChunkedArray, *, declared: 
         )
     if len(categories) > MAX_CATEGORIES:
         raise DataError(f"{found}; the limit is {MAX_CATEGORIES:,}. Group them, or put it in data.ignore.")
-    if not declared and (twins := case_twins(categories)):
+    if not declared and (twins := look_alikes(categories)):
         raise DataError(
             f"Column {name!r} of {origin} has both {twins[0]!r} and {twins[1]!r}. "
             "Spell them alike or, if they differ, put the column in data.categorical."
