@@ -89,11 +89,11 @@ def _entry(stem: Path, probe: np.ndarray) -> Path:
 
     Outputs are compared, not just hashed, because their last bits change with the number of threads.
     """
-    tolerance = PROBE_TOLERANCE * np.abs(probe[np.isfinite(probe)]).max(initial=0)
+    tolerance = PROBE_TOLERANCE * np.abs(np.nan_to_num(probe, posinf=0, neginf=0)).max(-1, keepdims=True)
     for path in sorted(stem.parent.glob(f"{stem.name}-*.probe")):
         stored = np.fromfile(path, np.float32)
         if stored.size == probe.size and np.allclose(
-            stored, probe.ravel(), rtol=0, atol=tolerance, equal_nan=True
+            stored.reshape(probe.shape), probe, rtol=0, atol=tolerance, equal_nan=True
         ):
             return path.with_suffix(".npy")
     path = stem.with_name(f"{stem.name}-{hashlib.sha256(probe.tobytes()).hexdigest()[:16]}.probe")

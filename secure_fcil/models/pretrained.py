@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -113,7 +114,7 @@ def _statistics(processor: dict[str, Any], channels: int) -> tuple[list[float], 
     if not processor.get("do_normalize", True):
         return [0.0] * channels, [1.0] * channels
     mean, std = (processor.get(key, default[:channels]) for key, default in IMAGENET.items())
-    return (mean, std) if isinstance(mean, list) else ([mean] * channels, [std] * channels)
+    return np.broadcast_to(mean, channels).tolist(), np.broadcast_to(std, channels).tolist()
 
 
 def _own_resolution(processor: dict[str, Any], config: object) -> int:

@@ -1,0 +1,33 @@
+"""How the report writes its numbers."""
+
+from decimal import ROUND_CEILING, Context
+
+MISSING = "n/a"
+
+
+def percent(fraction: float | None) -> str:
+    return MISSING if fraction is None else f"{fraction:z.1%}"
+
+
+def spent(budget: float) -> str:
+    """Three digits, rounded up, so that the page never shows less leakage than was measured."""
+    return f"{float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(f'{budget:.12g}')):g}"
+
+
+def size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.{0 if unit == 'bytes' else 1}f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
