@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,9 +18,9 @@ __all__ = ["Loss", "clipped_gradient_sum", "set_private_gradient"]
 
 LOSS_ERRORS = (RuntimeError, ValueError, IndexError, ArithmeticError)
 
-_FIRST_RECORDS = 16  # The first micro-batch shows how much memory a record takes.
-_CPU_BYTES = 12 << 20  # A micro-batch that stays in the last-level cache beats a larger one.
-_ACCELERATOR_BYTES = 1 << 30
+_CPU_BYTES = 24 << 20  # A micro-batch that stays in the last-level cache beats a larger one.
+_MEMORY_BYTES = 1 << 30
+_NOISE_BLOCK = 1 << 18
 
 
 def set_private_gradient(
@@ -32,19 +33,28 @@ def set_private_gradient(
     divisor: float,
     noise: NoiseSource,
 ) -> None:
-    """Set every trainable parameter's grad to (clipped sum + noise_multiplier * clip_norm * N(0, I)) / divisor.
+    """Set each trainable parameter's grad to (clipped sum + noise_multiplier * clip_norm * N) / divisor.
 
-    This is one Gaussian mechanism of sensitivity `clip_norm`, provided that `divisor` is public and that the
-    model and the loss have passed `preflight.check_training`. Unused parameters and empty samples get the
-    same noise, since its absence would show what the sample held.
+    N is standard normal. This is one Gaussian mechanism of sensitivity `clip_norm`, provided that `divisor`
+    is public and that the model and the loss have passed `preflight.check_training`. Unused parameters and
+    empty samples get the same noise, since its absence would show what the sample held.
     """
     _require_positive("divisor", divisor)
     if noise_multiplier != 0:
         _require_positive("noise_multiplier", noise_multiplier)
     totals = clipped_gradient_sum(model, loss, batches, clip_norm=clip_norm)
-    for parameter, total in zip(trainable(model), totals, strict=True):
-        noised = noise.normal(total.shape).mul_(noise_multiplier * clip_norm).add_(total.cpu())
-        parameter.grad = noised.div_(divisor).to(parameter.dtype).to(parameter.device)
+    if not totals:
+        return
+    values = torch.cat([total.flatten().cpu() for total in totals])
+    for block in values.split(_NOISE_BLOCK):
+        # NumPy mixes precisions without a temporary. The sum is in float64, and only the last step rounds.
+        noised = noise.normal(block.shape).numpy()
+        noised *= noise_multiplier * clip_norm
+        noised += block.numpy()
+        np.multiply(noised, 1 / divisor, out=block.numpy())
+    parts = values.split([total.numel() for total in totals])
+    for parameter, part in zip(trainable(model), parts, strict=True):
+        parameter.grad = part.view(parameter.shape).to(parameter)
 
 
 def clipped_gradient_sum(
@@ -56,22 +66,17 @@ def clipped_gradient_sum(
     adds zero if its loss or gradient is not finite, or if the loss raises an error on that record only.
     """
     total = ClippedSum(model, clip_norm=clip_norm)
-    size = _FIRST_RECORDS
+    size = 0
     for x, y in batches:
+        size = size or _first_size(x, total.nbytes)
         start = 0
         while start < len(x):
-            part = x[start : start + size], y[start : start + size]
+            part_x, part_y = x[start : start + size], y[start : start + size]
             start += size
-            try:
-                losses, gradients, nbytes = record_gradients(model, loss, *part)
-            except (*LOSS_ERRORS, PrivacyError):
-                # Whether the batched pass fails can depend on a record, so the failure must not show.
-                gradients = None
-            if gradients is None:
-                total.add_one_by_one(loss, *part)
+            if used_bytes := total.add_batch(loss, part_x, part_y):
+                size = max(1, _budget(total) * len(part_x) // used_bytes)
             else:
-                total.add(losses, gradients)
-                size = max(1, total.micro_batch_bytes * len(losses) // max(1, nbytes))
+                total.add_one_by_one(loss, part_x, part_y)
     return list(total.sums.values())
 
 
@@ -96,23 +101,20 @@ class ClippedSum:
 
     def __init__(self, model: nn.Module, *, clip_norm: float) -> None:
         _require_positive("clip_norm", clip_norm)
-        self.clip_norm = clip_norm
+        self.model, self.clip_norm = model, clip_norm
         self.sums: dict[Tensor, Tensor] = {
             p: p.new_zeros(p.shape, dtype=working_dtype(p)) for p in trainable(model)
         }
-        memory = _CPU_BYTES if all(p.is_cpu for p in self.sums) else _ACCELERATOR_BYTES
-        # Every micro-batch reads all weights and sums, which a large model must spread over enough records.
-        self.micro_batch_bytes = max(memory, 8 * sum(total.nbytes for total in self.sums.values()))
+        self.nbytes = sum(total.nbytes for total in self.sums.values())
 
-    @torch.no_grad()
-    def add(self, losses: Tensor, gradients: dict[Tensor, PerRecord]) -> None:
-        if not gradients:
-            return
-        norms = torch.stack([gradient.norms().to(losses.device) for gradient in gradients.values()])
-        norms = norms.square().sum(0).sqrt()
-        weights = (self.clip_norm / norms).clamp(max=1).where(norms.isfinite() & losses.isfinite(), 0)
-        for parameter, gradient in gradients.items():
-            gradient.add_to(self.sums[parameter], weights.to(self.sums[parameter]))
+    def add_batch(self, loss: Loss, x: Tensor, y: Tensor) -> int | None:
+        """Add records in one pass and return the bytes that it held, or add nothing if that fails."""
+        try:
+            losses, gradients, nbytes = record_gradients(self.model, loss, x, y)
+        except (*LOSS_ERRORS, PrivacyError):
+            return None  # Whether the pass fails can depend on a record, so the failure must not show.
+        self._add(losses, gradients)
+        return nbytes
 
     def add_one_by_one(self, loss: Loss, x: Tensor, y: Tensor) -> None:
         """Plain autograd on each record alone. This is slow, and right for any model."""
@@ -122,11 +124,21 @@ class ClippedSum:
             except LOSS_ERRORS:
                 found = None
             if found:
-                self.add(*found)
+                self._add(*found)
             else:
                 # A fault in the model or the loss fails on a blank record too, and is raised from there,
                 # outside the handler, so that no traceback quotes private values.
                 self._autograd(loss, *map(torch.zeros_like, record))
+
+    @torch.no_grad()
+    def _add(self, losses: Tensor, gradients: dict[Tensor, PerRecord]) -> None:
+        if not gradients:
+            return
+        norms = torch.stack([gradient.norms().to(losses.device) for gradient in gradients.values()])
+        norms = norms.square().sum(0).sqrt()
+        weights = (self.clip_norm / norms).clamp(max=1).where(norms.isfinite() & losses.isfinite(), 0)
+        for parameter, gradient in gradients.items():
+            gradient.add_to(self.sums[parameter], weights.to(self.sums[parameter]))
 
     def _autograd(self, loss: Loss, x: Tensor, y: Tensor) -> tuple[Tensor, dict[Tensor, PerRecord]]:
         losses = evaluate(loss, x, y)
@@ -142,6 +154,18 @@ class ClippedSum:
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def _first_size(x: Tensor, model_bytes: int) -> int:
+    """A cautious micro-batch, to see what a record takes. Images and tokens swell more than vectors."""
+    records = 256 if x.ndim == 2 and x.is_floating_point() else 16
+    return max(1, min(records, _MEMORY_BYTES // max(1, model_bytes)))
+
+
+def _budget(total: ClippedSum) -> int:
+    """Bytes for a micro-batch. Each reads all weights, which a large model must spread over more records."""
+    on_cpu = all(parameter.is_cpu for parameter in total.sums)
+    return max(_CPU_BYTES if on_cpu else _MEMORY_BYTES, 8 * total.nbytes)
 
 
 def _require_positive(name: str, value: float) -> None:

@@ -59,7 +59,8 @@ def check_ignores_others(function: BatchFunction, x: Tensor, y: Tensor, what: st
                     what,
                     "depends for one record on the other records in the batch, so clipping cannot bound a "
                     "record's influence. Remove batch statistics (detached ones too), contrastive terms, "
-                    "mixup and class-count weights: compute each row from its own record and public values.",
+                    "mixup and class-count weights: compute each row from its own record and public values, "
+                    "and draw equally many random numbers for every row.",
                 )
 
 

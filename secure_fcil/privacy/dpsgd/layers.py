@@ -108,7 +108,7 @@ def _any_layer(call: Call) -> Gradients:
     """
     parameters = {name: value for name, value in call.layer.named_parameters() if value.requires_grad}
 
-    def one_record(values: dict[str, Tensor], inputs: list[Tensor], backprops: dict[int, Tensor]) -> Any:
+    def one_record(values: dict[str, Any], inputs: list[Tensor], backprops: dict[int, Tensor]) -> Any:
         rows = iter(inputs)
         args, kwargs = tree_map_only(Tensor, lambda _: next(rows)[None], (call.args, call.kwargs))
         results = tensors_in(torch.func.functional_call(call.layer, values, args, kwargs))

@@ -28,7 +28,7 @@ __all__ = ["check_per_example", "check_training"]
 
 _CLIP_NORM = 1e-6  # Small enough to clip every record, so that an error in a norm shows in the sum.
 _TOLERANCE = 0.02  # Rounding differs with the batch size, and flips a few ReLUs in any deep network.
-_ATTEMPTS = 3  # In a small network a flip is rare but large. Unlike a fault, it goes away with other weights.
+_ATTEMPTS = 3  # In a small network a flip is rare but large. Unlike a fault, other weights remove it.
 
 
 def check_training(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:

@@ -1,0 +1,1 @@
+"""Benchmarks: each times this project beside its peer in one run."""
