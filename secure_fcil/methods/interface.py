@@ -1,0 +1,119 @@
+"""What a method is: settings, a plan of exchanges for each task, a client step and an aggregate step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from secure_fcil.config import Section
+from secure_fcil.data.scenario import Curriculum
+from secure_fcil.data.schema import Schema
+from secure_fcil.models.backbones import Backbone
+from secure_fcil.privacy.fixed_point import Sum
+from secure_fcil.privacy.releases import PrivateData, Release
+
+State = dict[str, Tensor]
+"""Named CPU tensors. Steps treat the global state that they are given as read-only."""
+
+SettingsT = TypeVar("SettingsT", bound=Section)
+
+# More than the noise in a count at the smallest epsilon and delta that a config accepts.
+_NOISE_HEADROOM = 2**20
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One trip from the clients to the total and back.
+
+    `uploads` is all that leaves a client, and `reads` all that its step may ask of the private data.
+    A `sampled` exchange involves only `federation.clients_per_round` clients.
+    """
+
+    name: str
+    task: int
+    uploads: Mapping[str, Sum]
+    reads: tuple[Release, ...] = ()
+    sampled: bool = False
+
+
+@dataclass(frozen=True)
+class Totals:
+    """An exchange's float64 totals, and the deviation of the DP noise in each value of each statistic."""
+
+    sums: Mapping[str, Tensor]
+    contributors: int
+    noise_std: Mapping[str, float]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.sums[name]
+
+
+@dataclass(frozen=True)
+class Context:
+    """The public facts of a federation.
+
+    Where a frozen backbone's features were extracted ahead, they are the inputs and `backbone` passes them on.
+    """
+
+    schema: Schema
+    curriculum: Curriculum
+    backbone: Backbone
+    input_shape: tuple[int, ...]
+    private: bool
+    max_records: int
+    seed: int
+    device: torch.device
+
+    def record_sum(self, *shape: int) -> Sum:
+        """An upload to which each record adds at most 1 in each value."""
+        bound = self.max_records + (_NOISE_HEADROOM if self.private else 0)
+        return Sum(shape, bound * 1.001, bits=38, hint="Raise federation.max_records.")
+
+    def arrived(self, task: int) -> list[int]:
+        """The classes seen up to and including `task`, in order of arrival: the rows of a growing head."""
+        return list(dict.fromkeys(label for step in self.curriculum.tasks[: task + 1] for label in step))
+
+    def positions(self, classes: list[int] | tuple[int, ...]) -> Tensor:
+        """A table from a label to its position in `classes`, on the device."""
+        table = torch.full((len(self.schema.classes),), -1)
+        table[list(classes)] = torch.arange(len(classes))
+        return table.to(self.device)
+
+
+class Method(ABC, Generic[SettingsT]):
+    """A federated class-incremental method. The object holds no state: all of it is in the two dicts.
+
+    Steps may draw on torch's global generator, which is seeded for each step from the experiment seed.
+    """
+
+    Settings: ClassVar[type[Section]]
+    summary: ClassVar[str]
+    trains_backbone: ClassVar[bool] = True
+    aggregator_only: ClassVar[frozenset[str]] = frozenset()
+    """State that only the aggregate step reads, and that is therefore not broadcast."""
+
+    def __init__(self, settings: SettingsT, context: Context) -> None:
+        self.settings = settings
+        self.context = context
+
+    def initial_state(self) -> State:
+        return {}
+
+    @abstractmethod
+    def plan(self, task: int) -> list[Exchange]:
+        """The task's exchanges, from public facts alone."""
+
+    @abstractmethod
+    def client_step(self, exchange: Exchange, state: State, data: PrivateData, local: State) -> State:
+        """Return the declared uploads. `local` is this client's own state: change it in place to keep it."""
+
+    @abstractmethod
+    def aggregate(self, exchange: Exchange, state: State, totals: Totals) -> State:
+        """Return the entries of the state that change."""
+
+    @abstractmethod
+    def predictor(self, task: int, state: State) -> torch.nn.Module:
+        """The model after `task`: inputs to one score per class of `context.arrived(task)`."""

@@ -1,0 +1,162 @@
+"""The one reader: a method's only way to its client's records."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from secure_fcil.data.records import Records
+from secure_fcil.errors import PrivacyError
+from secure_fcil.privacy.releases import Count, Factors, Loss, Release, Sgd, Statistic, Training
+
+Encode = Callable[[Tensor], Tensor]
+Batch = tuple[Tensor, Tensor]
+
+_PROBE_RECORDS = 6
+_GRAM_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """A client's records of one task. `fresh` marks those that were in no earlier task.
+
+    `ids` are the ledger's names for them, under DP.
+    The `shape` of an input and the task's `classes` are public.
+    """
+
+    records: Records
+    fresh: np.ndarray
+    ids: list[bytes]
+    shape: tuple[int, ...]
+    classes: tuple[int, ...]
+
+
+class Handle(ABC):
+    """What the handles with and without DP share. See `PrivateData` for the verbs."""
+
+    def __init__(self, data: TaskData, reads: Iterable[Release], device: torch.device) -> None:
+        self._data = data
+        self._unused = list(reads)
+        self._device = device
+
+    def count(self, release: Count) -> float:
+        with self._releasing(release):
+            return self._count(release)
+
+    def sum(self, release: Statistic, factors: Factors) -> Tensor:
+        with self._releasing(release), torch.no_grad():
+            chosen = self._data.fresh if release.once else np.ones_like(self._data.fresh)
+            return self._sum(release, factors, np.flatnonzero(chosen))
+
+    def fit(
+        self,
+        release: Training,
+        model: nn.Module,
+        loss: Loss,
+        *,
+        count: float,
+        penalty: Callable[[], Tensor] | None = None,
+        encode: Encode | None = None,
+    ) -> None:
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.SGD(
+            parameters, release.learning_rate, release.momentum, weight_decay=release.weight_decay
+        )
+        with self._releasing(release):
+            for _ in self._gradients(release, model, loss, count, encode):
+                if penalty is not None:
+                    penalty().backward(inputs=parameters)
+                optimizer.step()
+                optimizer.zero_grad()
+
+    @abstractmethod
+    def _count(self, release: Count) -> float: ...
+
+    @abstractmethod
+    def _sum(self, release: Statistic, factors: Factors, positions: np.ndarray) -> Tensor: ...
+
+    @abstractmethod
+    def _gradients(
+        self, release: Training, model: nn.Module, loss: Loss, count: float, encode: Encode | None
+    ) -> Iterator[None]:
+        """Set the model's gradients for one step, yield, and so on for each step."""
+
+    @contextmanager
+    def _releasing(self, release: Release) -> Iterator[None]:
+        if release not in self._unused:
+            raise PrivacyError(
+                f"The method asks for {release.name!r}, which this exchange did not declare or has already "
+                "used. List each call in the exchange's `reads`."
+            )
+        self._unused.remove(release)
+        # How far a verb advances the generator depends on the records, so the method must not see it.
+        seed = int(torch.randint(2**62, ()))
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            yield
+
+    def _batches(self, records: Records) -> Iterator[Batch]:
+        return (self._read(part) for part in records.split())
+
+    def _read(self, records: Records) -> Batch:
+        x, y = records.read()
+        return x.to(self._device), y.to(self._device)
+
+    def _probe(self) -> Batch:
+        """Made-up records, for shapes and checks that must not depend on the real ones."""
+        x = torch.rand(_PROBE_RECORDS, *self._data.shape, generator=torch.Generator().manual_seed(0))
+        y = torch.tensor(self._data.classes)[torch.arange(_PROBE_RECORDS) % len(self._data.classes)]
+        return x.to(self._device), y.to(self._device)
+
+    def _outer_sum(self, factors: Factors, pairs: Iterable[Batch]) -> Tensor:
+        """The sum of left.T @ right. Of a Gram matrix only the upper blocks are computed."""
+        left, right = factors(*self._probe())
+        total = torch.zeros(left.shape[1], right.shape[1], dtype=torch.float64, device=self._device)
+        upper = None
+        for left, right in pairs:
+            if left is not right:
+                total += left.T.double() @ right.double()
+                continue
+            upper = torch.zeros_like(total) if upper is None else upper
+            for start in range(0, len(total), _GRAM_BLOCK):
+                rows = slice(start, start + _GRAM_BLOCK)
+                upper[rows, start:] += left[:, rows].T @ left[:, start:]
+        if upper is not None:
+            total += upper.triu_()
+            total += upper.triu_(1).T
+        return total.cpu()
+
+    def _encoded(self, records: Records, encode: Encode | None) -> Records:
+        if encode is None or not len(records):
+            return records
+        with torch.no_grad():
+            encodings = torch.cat([encode(x).float().cpu() for x, _ in self._batches(records)])
+        return Records.of(encodings.numpy(), records.labels)
+
+
+class ExactHandle(Handle):
+    """Without DP: exact sums and plain SGD."""
+
+    def _count(self, release: Count) -> float:
+        return float(len(self._data.records))
+
+    def _sum(self, release: Statistic, factors: Factors, positions: np.ndarray) -> Tensor:
+        batches = self._batches(self._data.records.subset(positions))
+        return self._outer_sum(factors, (factors(x, y) for x, y in batches))
+
+    def _gradients(
+        self, release: Training, model: nn.Module, loss: Loss, count: float, encode: Encode | None
+    ) -> Iterator[None]:
+        if not isinstance(release, Sgd):
+            raise PrivacyError(f"{release.name!r} is DP-SGD, but DP is off. Set privacy.epsilon.")
+        records = self._encoded(self._data.records, encode)
+        batches = math.ceil(len(records) / release.batch_size)
+        for _ in range(release.epochs if batches else 0):
+            for positions in torch.randperm(len(records)).tensor_split(batches):
+                loss(*self._read(records.subset(positions.numpy()))).mean().backward()
+                yield

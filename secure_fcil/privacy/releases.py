@@ -1,0 +1,99 @@
+"""What a method may ask of private data: the releases that it declares, and the handle's verbs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor, nn
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""(inputs, labels) -> one loss per record, of shape [B]."""
+
+Factors = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""(inputs, labels) -> ([B, a], [B, b]). A record's statistic is the outer product of its two rows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Count:
+    """The number of records in the task. Under DP, `share` is its weight in the split of the budget."""
+
+    name: str = "record count"
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistic:
+    """A sum over records. Under DP each record's term is scaled down to at most `clip_norm` in L2.
+
+    With `once`, a record that took part in an earlier task is left out, so running totals count it once.
+    """
+
+    name: str
+    share: float
+    clip_norm: float = 1.0
+    once: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sgd:
+    """Training without DP: `epochs` shuffled passes in batches of at most `batch_size`."""
+
+    name: str
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivateSgd:
+    """Training under DP: `steps` steps, each on a Poisson sample. Neither depends on the data's size.
+
+    Where records are too few for the noise, steps are shortened so that the noise moves a weight by a
+    deviation of at most `max_step_noise` a step.
+    """
+
+    name: str
+    share: float
+    steps: int
+    sample_rate: float
+    clip_norm: float
+    learning_rate: float
+    max_step_noise: float
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+
+
+Training = Sgd | PrivateSgd
+Release = Count | Statistic | Training
+
+
+class PrivateData(Protocol):
+    """A client's records of one task. What a verb returns is already noised and charged.
+
+    Each call names a release that the exchange declared, once. A callback sees private records: it must
+    compute each row from that record alone, and keep nothing.
+    """
+
+    def count(self, release: Count) -> float:
+        """The number of records. Under DP it is noised, and then raised to zero if negative."""
+
+    def sum(self, release: Statistic, factors: Factors) -> Tensor:
+        """The float64 [a, b] sum over records of the outer product of `factors`, on the CPU."""
+
+    def fit(
+        self,
+        release: Training,
+        model: nn.Module,
+        loss: Loss,
+        *,
+        count: float,
+        penalty: Callable[[], Tensor] | None = None,
+        encode: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        """Train `model` in place on the mean of `loss`, plus a `penalty` that reads no private data.
+
+        `count` is what `count` returned for this task; DP-SGD divides by it. `encode` is a fixed function
+        of each input, such as a frozen backbone: it runs once, and `loss` gets its outputs.
+        """

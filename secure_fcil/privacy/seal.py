@@ -1,0 +1,129 @@
+"""The one writer: every upload and every state is checked and sealed here before it leaves."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from secure_fcil.errors import UploadError
+from secure_fcil.privacy import ckks
+from secure_fcil.privacy.fixed_point import Layout
+from secure_fcil.privacy.keys import FederationKey
+from secure_fcil.privacy.totals import CIPHERTEXT_VALUES, ciphertext_count, counted
+
+_STATE_VERSION = b"\x01"
+_NONCE_BYTES = 12
+
+
+class PlainSeal:
+    """With encryption off: the same checks and the same integers, protected by TLS alone."""
+
+    key_id = b""
+
+    def seal_sums(self, values: Mapping[str, np.ndarray], layout: Layout, exchange: int) -> Iterator[bytes]:
+        digits = zip(layout.pieces, layout.encode(values), strict=True)
+        return (integers.astype(piece.dtype).tobytes() for piece, integers in digits)
+
+    def seal_state(self, blocks: Iterable[bytes], exchange: int, part: str) -> list[bytes]:
+        return list(blocks)
+
+    def open_state(self, blocks: Sequence[bytes], exchange: int, part: str) -> Sequence[bytes]:
+        return blocks
+
+
+class EncryptedSeal:
+    """Sums under CKKS and states under AES-GCM, each bound to its run, its exchange and the key."""
+
+    def __init__(self, key: FederationKey, run: str, clients: int) -> None:
+        self.key_id = key.id
+        self._run = run
+        self._state_key = algorithms.AES(key.state_key)
+        self._cipher = ckks.Cipher(key.ckks_secret, clients)
+
+    def _binding(self, exchange: int, part: str) -> bytes:
+        return f"{self._run}/{exchange}/{part}/{self.key_id.hex()}".encode()
+
+    def _check_values(self, layout: Layout, exchange: int) -> np.ndarray:
+        """A number for each ciphertext. Its total shows a missing, repeated or misplaced upload."""
+        stream = hashlib.shake_128(self._binding(exchange, "sum")).digest(4 * ciphertext_count(layout))
+        return np.frombuffer(stream, "<u4").astype(np.int64) % 2**29 + 1
+
+    def seal_sums(self, values: Mapping[str, np.ndarray], layout: Layout, exchange: int) -> Iterator[bytes]:
+        """Refuse bad values at once; encrypt as the blocks are asked for, which overlaps with sending."""
+        checks = self._check_values(layout, exchange)
+        runs = _recut(layout.encode(values), [CIPHERTEXT_VALUES] * len(checks))
+        return map(self._encrypt, runs, checks)
+
+    def _encrypt(self, run: np.ndarray, check: int) -> bytes:
+        slots = np.zeros(ckks.DEGREE)
+        slots[: len(run)], slots[-1] = run, check
+        return self._cipher.encrypt(slots)
+
+    def open_total(
+        self, blocks: Iterable[bytes], layout: Layout, exchange: int, contributors: int
+    ) -> list[np.ndarray]:
+        checks = self._check_values(layout, exchange) * contributors
+        runs = [
+            self._decrypt(block, checks[index]) for index, block in enumerate(counted(blocks, len(checks)))
+        ]
+        total = list(_recut(runs, [piece.size for piece in layout.pieces]))
+        for piece, integers in zip(layout.pieces, total, strict=True):
+            piece.check(integers, contributors)
+        return total
+
+    def _decrypt(self, block: bytes, check: int) -> np.ndarray:
+        slots = self._cipher.decrypt(block)
+        if slots[-1] != check:
+            raise UploadError(
+                "A total has the wrong check value: it is not the sum of this exchange's uploads, one from "
+                "each contributor, under this key. It was discarded."
+            )
+        return slots[:-1]
+
+    def seal_state(self, blocks: Iterable[bytes], exchange: int, part: str) -> list[bytes]:
+        nonce = os.urandom(_NONCE_BYTES)
+        encryptor = Cipher(self._state_key, modes.GCM(nonce)).encryptor()
+        encryptor.authenticate_additional_data(self._binding(exchange, part))
+        body = [encryptor.update(block) for block in blocks]
+        encryptor.finalize()
+        return [_STATE_VERSION + nonce + encryptor.tag, *body]
+
+    def open_state(self, blocks: Sequence[bytes], exchange: int, part: str) -> Sequence[bytes]:
+        try:
+            head, *body = blocks
+            version, nonce, tag = head[:1], head[1 : 1 + _NONCE_BYTES], head[1 + _NONCE_BYTES :]
+            if version != _STATE_VERSION:
+                raise ValueError("unknown version")
+            decryptor = Cipher(self._state_key, modes.GCM(nonce, tag)).decryptor()
+            decryptor.authenticate_additional_data(self._binding(exchange, part))
+            plain = [decryptor.update(block) for block in body]
+            decryptor.finalize()
+        except (InvalidTag, ValueError) as error:
+            raise UploadError(
+                "The model's state does not open: it is damaged, or was sealed with another key or for "
+                "another run or exchange."
+            ) from error
+        return plain
+
+
+Seal = PlainSeal | EncryptedSeal
+
+
+def make_seal(key: FederationKey | None, run: str, clients: int) -> Seal:
+    return EncryptedSeal(key, run, clients) if key else PlainSeal()
+
+
+def _recut(arrays: Iterable[np.ndarray], sizes: Iterable[int]) -> Iterator[np.ndarray]:
+    """The same values in runs of the given sizes. The last run may be short."""
+    source = iter(arrays)
+    rest: np.ndarray | None = np.empty(0, np.int64)
+    for size in sizes:
+        parts = []
+        while size and rest is not None:
+            parts.append(rest[:size])
+            size -= len(parts[-1])
+            rest = next(source, None) if size else rest[len(parts[-1]) :]
+        yield np.concatenate(parts)
