@@ -1,0 +1,125 @@
+"""The client loop: pull work, do it under the client's own policy, seal the answer and push it."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+from secure_fcil.errors import FederationError
+from secure_fcil.federation.checkpoints import Snapshot
+from secure_fcil.federation.client_store import ClientStore, open_store
+from secure_fcil.federation.program import Program
+from secure_fcil.federation.shard import Shard
+from secure_fcil.methods.interface import State
+from secure_fcil.privacy.keys import FederationKey
+from secure_fcil.privacy.ledger import Ledger
+from secure_fcil.privacy.seal import EncryptedSeal, make_seal
+from secure_fcil.transport.codec import from_blocks, to_blocks
+from secure_fcil.transport.link import Link
+from secure_fcil.transport.v1.federation_pb2 import (
+    KIND_AGGREGATE,
+    KIND_CONTRIBUTE,
+    KIND_DONE,
+    KIND_WAIT,
+    PullRequest,
+    Upload,
+    Work,
+)
+
+
+def run_client(
+    link: Link, name: str, program: Program, shard: Shard, key: FederationKey | None, run: str, store: Path
+) -> State:
+    """Take part until the run is over, and return its last state."""
+    with open_store(store, run) as opened:
+        return Client(name, program, shard, key, run, opened).run(link)
+
+
+class Client:
+    """The server only ever names an exchange. What that means comes from the client's own program."""
+
+    def __init__(
+        self,
+        name: str,
+        program: Program,
+        shard: Shard,
+        key: FederationKey | None,
+        run: str,
+        store: ClientStore,
+    ) -> None:
+        if program.config.privacy.encryption != (key is not None):
+            raise FederationError("A client needs the federation key if, and only if, encryption is on.")
+        self._name = name
+        self._program = program
+        self._shard = shard
+        self._store = store
+        self._seal = make_seal(key, run, len(program.clients))
+        self._charter = program.charter(run, self._seal.key_id)
+        self._ledger = Ledger(store.database, program.budget) if program.budget else None
+        self._have, self._state = 0, program.open_state(Snapshot(), self._seal)
+
+    def run(self, link: Link) -> State:
+        link.join(self._charter.join_request())
+        while True:
+            work, blocks = link.pull(PullRequest(have=self._have))
+            if work.kind != KIND_WAIT:
+                self._receive_state(work, blocks)
+            if work.kind == KIND_AGGREGATE:
+                link.push(*self._aggregate(work, blocks))
+                continue
+            if next(blocks, None) is not None:
+                raise FederationError("The server sent more than its message announced.")
+            if work.kind == KIND_DONE:
+                return self._state
+            if work.kind == KIND_CONTRIBUTE:
+                header = Upload(kind=KIND_CONTRIBUTE, exchange=work.exchange, key_id=self._seal.key_id)
+                link.push(header, self._contribute(work.exchange))
+
+    def _receive_state(self, work: Work, blocks: Iterator[bytes]) -> None:
+        if (work.exchange >= len(self._program.rounds)) != (work.kind == KIND_DONE):
+            raise FederationError(f"The server names exchange {work.exchange}, which does not fit the plan.")
+        if work.exchange != self._have:
+            snapshot = Snapshot(work.exchange, list(islice(blocks, work.state_blocks)))
+            self._have, self._state = work.exchange, self._program.open_state(snapshot, self._seal)
+
+    def _contribute(self, index: int) -> Iterable[bytes]:
+        program, current = self._program, self._program.rounds[index]
+        if self._name not in current.contributors:
+            raise FederationError(f"The server asks for {current.label}, in which this client has no part.")
+        if sent := self._store.upload(index):
+            return sent
+        before = self._store.local_before(index)
+        local = from_blocks(before) if before else {}
+        state = {
+            name: value for name, value in self._state.items() if name not in program.method.aggregator_only
+        }
+        data = self._shard.handle(program, index, state, self._ledger)
+        with program.computing(index, self._name, side_by_side=len(current.contributors)):
+            uploads = program.steps(index).client_step(program.exchanges[index], state, data, local)
+        values = {name: value.detach().cpu().numpy() for name, value in uploads.items()}
+        sealed: Iterable[bytes] = self._seal.seal_sums(values, current.layout, index)
+        if (local or before) and (after := to_blocks(local)) != before:
+            self._store.keep("local", index, after)
+        if self._ledger:
+            # The charge and the noised upload become durable together, before a byte leaves.
+            sealed = list(sealed)
+            self._store.keep("upload", index, sealed)
+        self._store.commit()
+        return sealed
+
+    def _aggregate(self, work: Work, blocks: Iterator[bytes]) -> tuple[Upload, list[bytes]]:
+        if not isinstance(self._seal, EncryptedSeal):
+            raise FederationError("The server asks this client to decrypt, but encryption is off.")
+        index, current, state = work.exchange, self._program.rounds[work.exchange], self._state
+        if index:
+            carry = list(islice(blocks, work.carry_blocks))
+            state = state | self._program.open_carry(Snapshot(index, carry=carry), self._seal)
+        total = self._seal.open_total(blocks, current.layout, index, len(current.contributors))
+        shared, carry = self._program.aggregate(index, state, total, self._seal)
+        header = Upload(
+            kind=KIND_AGGREGATE,
+            exchange=index,
+            key_id=self._seal.key_id,
+            state_blocks=len(shared),
+            carry_blocks=len(carry),
+        )
+        return header, shared + carry

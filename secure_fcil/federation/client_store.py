@@ -1,0 +1,79 @@
+"""A client's one durable file: its ledger, its own state and its last uploads, written together."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from secure_fcil.errors import PrivacyError
+from secure_fcil.files import replacing
+from secure_fcil.privacy.ledger import Ledger
+
+FORMAT_VERSION = 1
+
+_SCHEMA = f"""
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE blocks (
+    run TEXT NOT NULL, kind TEXT NOT NULL, exchange INTEGER NOT NULL, position INTEGER NOT NULL,
+    data BLOB NOT NULL, PRIMARY KEY (run, kind, exchange, position)
+);
+"""
+
+
+def create_store(path: Path) -> None:
+    with replacing(path) as temporary, closing(sqlite3.connect(temporary)) as database:
+        database.executescript(_SCHEMA)
+        Ledger.create(database)
+        database.commit()
+
+
+class ClientStore:
+    """Nothing is durable until `commit`, and then all of it is."""
+
+    def __init__(self, database: sqlite3.Connection, run: str) -> None:
+        self.database = database
+        self._run = run
+
+    def upload(self, exchange: int) -> list[bytes]:
+        """The sealed upload already made for this exchange, if any."""
+        return self._blocks("upload", exchange)
+
+    def local_before(self, exchange: int) -> list[bytes]:
+        query = "SELECT max(exchange) FROM blocks WHERE run = ? AND kind = 'local' AND exchange < ?"
+        return self._blocks("local", self.database.execute(query, [self._run, exchange]).fetchone()[0])
+
+    def _blocks(self, kind: str, exchange: int | None) -> list[bytes]:
+        query = "SELECT data FROM blocks WHERE run = ? AND kind = ? AND exchange = ? ORDER BY position"
+        return [data for (data,) in self.database.execute(query, [self._run, kind, exchange])]
+
+    def keep(self, kind: str, exchange: int, blocks: Iterable[bytes]) -> None:
+        """Store an "upload" or "local" state. The one before it stays too, for an exchange done again."""
+        scope = {"run": self._run, "kind": kind, "exchange": exchange}
+        self.database.execute(
+            "DELETE FROM blocks WHERE run = :run AND kind = :kind AND exchange IS NOT "
+            "(SELECT max(exchange) FROM blocks WHERE run = :run AND kind = :kind AND exchange < :exchange)",
+            scope,
+        )
+        rows = ((*scope.values(), position, block) for position, block in enumerate(blocks))
+        self.database.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?, ?)", rows)
+
+    def commit(self) -> None:
+        self.database.commit()
+
+
+@contextmanager
+def open_store(path: Path, run: str) -> Iterator[ClientStore]:
+    """Open an existing store for this process alone. A lost ledger is never replaced by an empty one."""
+    try:
+        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", uri=True)) as database:
+            database.executescript(
+                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL; BEGIN EXCLUSIVE; END"
+            )
+            if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
+                raise PrivacyError(f"{path} was written by a newer secure-fcil. Upgrade to read it.")
+            yield ClientStore(database, run)
+    except sqlite3.DatabaseError as error:
+        raise PrivacyError(
+            f"The ledger {path} cannot be used ({error}). It holds what the records have spent, so the "
+            "client does not go on without it. Free the disk or the file, or put the file back."
+        ) from error

@@ -1,0 +1,29 @@
+"""The conditions under which a step runs, so that it gives the same bits in any process."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# Torch's generator belongs to the whole process, so in-process clients take turns.
+_TURN = threading.RLock()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def reproducible(*seed: object, threads: int, device: torch.device) -> Iterator[None]:
+    """Seed torch from `seed` and fix its thread count, which decides the order of floating-point sums."""
+    with _TURN, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        torch.manual_seed(int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:7]))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
