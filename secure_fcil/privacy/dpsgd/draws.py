@@ -19,10 +19,26 @@ def fixed_draws(*, constant: bool = False, seed: int = 0) -> Iterator[None]:
     A seed gives a row the same draws only at the same position in a batch of the same size. With `constant`,
     every draw is replaced by one typical value, which is the same for a row wherever it stands.
     """
-    with torch.random.fork_rng(devices=range(torch.accelerator.device_count())):
-        torch.manual_seed(seed)
+    generators = _generators()
+    states = [generator.get_state() for generator in generators]
+    try:
+        _reseed(seed)
         with _ConstantDraws() if constant else nullcontext():
             yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def _generators() -> list[torch.Generator]:
+    """The global generators in use. CUDA has none until it starts, and a run on the CPU must not start it."""
+    return [torch.default_generator, *torch.cuda.default_generators]
+
+
+def _reseed(seed: int) -> None:
+    # torch.manual_seed formats a stack trace for each idle backend, which would dominate a small preflight.
+    for generator in _generators():
+        generator.manual_seed(seed)
 
 
 class _ConstantDraws(TorchDispatchMode):
@@ -43,7 +59,7 @@ class _ConstantDraws(TorchDispatchMode):
         if name == "native_dropout":
             return func(named["input"], 0.0, named["train"])
         # A draw with no typical value, such as a permutation, must not depend on the sizes of earlier draws.
-        torch.manual_seed(0)
+        _reseed(0)
         result = func(*args, **kwargs)
         value = _typical(name, named)
         if value is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn import functional, grad
 from torch.utils._pytree import tree_map_only
 
 from secure_fcil.privacy.dpsgd.per_record import Dense, Factored, PerRecord, worth_factoring
@@ -14,6 +14,9 @@ from secure_fcil.privacy.dpsgd.tape import Call, tensors_in
 
 Gradients = Iterator[tuple[Tensor, PerRecord]]
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+
+_MANY_POSITIONS = 128  # From here on, torch's convolution kernel beats copying out the patches.
+_WEIGHT_GRADIENTS = {1: grad.conv1d_weight, 2: grad.conv2d_weight, 3: grad.conv3d_weight}
 
 
 def layer_gradients(call: Call) -> Gradients:
@@ -49,22 +52,39 @@ def _convolution(layer: Convolution, inputs: Tensor, backprops: Tensor) -> Gradi
         return
     records, positions = len(inputs), math.prod(backprops.shape[2:])
     fan_in = math.prod(layer.weight.shape[1:])
-    windows = _windows(layer, inputs)
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    padded = functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
+    windows = _windows(layer, padded)
     spatial = len(layer.kernel_size)
     places, offsets = range(2, 2 + spatial), range(2 + spatial, 2 + 2 * spatial)
     if layer.groups == 1 and worth_factoring(positions, fan_in, layer.out_channels):
         patches = windows.permute(0, *places, 1, *offsets).reshape(records, positions, fan_in)
         yield layer.weight, Factored(patches, backprops.flatten(2).mT.contiguous())
+    elif positions >= _MANY_POSITIONS:
+        yield layer.weight, Dense(_records_as_groups(layer, padded, backprops))
     else:
         patches = windows.permute(0, 1, *offsets, *places).reshape(-1, fan_in, positions)
         values = backprops.reshape(len(patches), -1, positions) @ patches.mT
         yield layer.weight, Dense(values.view(records, *layer.weight.shape))
 
 
-def _windows(layer: Convolution, inputs: Tensor) -> Tensor:
+def _records_as_groups(layer: Convolution, padded: Tensor, backprops: Tensor) -> Tensor:
+    """Each record's weight gradient, from one convolution in which every record has its own groups."""
+    records, shape = len(padded), layer.weight.shape
+    values = _WEIGHT_GRADIENTS[len(layer.kernel_size)](
+        padded.flatten(0, 1)[None],
+        (records * shape[0], *shape[1:]),
+        backprops.flatten(0, 1)[None],
+        stride=layer.stride,
+        dilation=layer.dilation,
+        groups=records * layer.groups,
+    )
+    return values.reshape(records, *shape)
+
+
+def _windows(layer: Convolution, padded: Tensor) -> Tensor:
     """A view of what the kernel covers: [records, channels, *positions, *kernel]."""
-    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    windows = functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
+    windows = padded
     for axis, (size, stride, gap) in enumerate(
         zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
     ):
