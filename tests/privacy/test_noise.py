@@ -1,4 +1,4 @@
-"""The noise has no seed, so each statistical check fails by chance in under one run in 10^8."""
+"""The noise has no seed, so these checks together fail by chance in under one run in 10^8."""
 
 import copy
 import math
@@ -12,7 +12,7 @@ from scipy import stats
 from secure_fcil.privacy import noise
 from secure_fcil.privacy.noise import NoiseSource
 
-CHANCE = 1e-9
+CHANCE = 1e-10
 DEVIATIONS = 6.5
 
 
@@ -62,10 +62,8 @@ def test_the_layers_have_equal_areas_up_to_the_peak():
 
 
 def test_the_far_tail_has_the_normal_shape():
-    tail = stats.truncnorm(noise._TAIL_START, np.inf)
-    assert (
-        stats.kstest(stats.norm.sf(noise._tail(400_000)) / stats.norm.sf(tail.a), "uniform").pvalue > CHANCE
-    )
+    shares = stats.norm.sf(noise._tail(400_000)) / stats.norm.sf(noise._TAIL_START)
+    assert stats.kstest(shares, "uniform").pvalue > CHANCE
 
 
 def test_drawing_coarse_values_again_keeps_the_distribution(monkeypatch):

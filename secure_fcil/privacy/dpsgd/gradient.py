@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from secure_fcil.privacy.noise import NoiseSource
 
 __all__ = ["Loss", "clipped_gradient_sum", "set_private_gradient"]
 
-LOSS_ERRORS = (RuntimeError, ValueError, IndexError, ArithmeticError)
+LOSS_ERRORS = (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError)
 
 _CPU_BYTES = 24 << 20  # A micro-batch that stays in the last-level cache beats a larger one.
 _MEMORY_BYTES = 1 << 30
@@ -126,9 +127,15 @@ class ClippedSum:
             if found:
                 self._add(*found)
             else:
-                # A fault in the model or the loss fails on a blank record too, and is raised from there,
-                # outside the handler, so that no traceback quotes private values.
-                self._autograd(loss, *map(torch.zeros_like, record))
+                self._raise_if_broken(loss, *record)
+
+    def _raise_if_broken(self, loss: Loss, x: Tensor, y: Tensor) -> None:
+        """Tell a fault in the model or the loss, which fails on a blank record too, from a bad record."""
+        with suppress(*LOSS_ERRORS):  # A loss for some of the classes may not take a blank label.
+            self._autograd(loss, torch.zeros_like(x), y)
+            return
+        # Raised outside any handler, so that no traceback quotes private values.
+        self._autograd(loss, torch.zeros_like(x), torch.zeros_like(y))
 
     @torch.no_grad()
     def _add(self, losses: Tensor, gradients: dict[Tensor, PerRecord]) -> None:
@@ -158,7 +165,7 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
 
 def _first_size(x: Tensor, model_bytes: int) -> int:
     """A cautious micro-batch, to see what a record takes. Images and tokens swell more than vectors."""
-    records = 256 if x.ndim == 2 and x.is_floating_point() else 16
+    records = 512 if x.ndim == 2 and x.is_floating_point() else 16
     return max(1, min(records, _MEMORY_BYTES // max(1, model_bytes)))
 
 

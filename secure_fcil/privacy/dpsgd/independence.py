@@ -70,8 +70,8 @@ def _rows(function: BatchFunction, x: Tensor, y: Tensor, what: str, constant: bo
     if not outputs or any(output.shape[:1] != (len(x),) for output in outputs):
         raise _refusal(
             what,
-            f"has shapes {[list(output.shape) for output in outputs]} for a batch of {len(x)}. Return one row "
-            "per record on dimension 0, with no sum or mean over the batch.",
+            f"has shapes {[list(output.shape) for output in outputs]} for a batch of {len(x)}. Return one "
+            "row per record on dimension 0, with no sum or mean over the batch.",
         )
     return [output.detach().clone() for output in outputs]
 

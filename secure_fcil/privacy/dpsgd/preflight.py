@@ -46,7 +46,7 @@ def check_training(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
         # At two sizes, because another dimension can be as long as one of them by chance.
         for size in (len(x), len(x) - 1):
             with fixed_draws(), suppress(*LOSS_ERRORS):
-                Tape(model, loss, x[:size].clone(), y[:size]).backward()
+                Tape(model, loss, x[:size], y[:size]).backward()
         _check_gradient_ignores_others(model, loss, x, y)
     for attempt in range(_ATTEMPTS):
         with _scratch_weights(model, seed=attempt), fixed_draws(constant=True):
@@ -54,9 +54,9 @@ def check_training(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
         if wrong is None:
             return
     raise PrivacyError(
-        f"The gradient of {wrong!r} in a batch differs from its gradient on one record at a time, so clipping "
-        "would not bound a record. Keep each record in its own row of dimension 0 in every layer, and remove "
-        "hooks or custom backward passes that change a layer or depend on the batch."
+        f"The gradient of {wrong!r} in a batch differs from its gradient on one record at a time, so "
+        "clipping would not bound a record. Keep each record in its own row of dimension 0 in every layer, "
+        "and remove hooks or custom backward passes that change a layer or depend on the batch."
     )
 
 
@@ -77,7 +77,7 @@ def _layer_problem(layer: nn.Module) -> str | None:
 def _check_forward(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
     before = {name: tensor.detach().clone() for name, tensor in _state(model).items()}
     with fixed_draws():
-        tape = Tape(model, loss, x.clone(), y.clone())
+        tape = Tape(model, loss, x, y)
     for name, tensor in _state(model).items():
         if name not in before or not torch.equal(before[name].nan_to_num(), tensor.nan_to_num()):
             raise PrivacyError(
@@ -93,6 +93,11 @@ def _check_forward(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
                 "the `penalty` argument. Otherwise call the layer instead of using its weight, or move the "
                 "parameter and the code that uses it into one module."
             )
+    if not tape.calls or not tape.losses.requires_grad:
+        raise PrivacyError(
+            "The loss depends on no trainable layer of the model, so training would spend epsilon on noise "
+            "alone. Call the model that is being trained, not a copy, and do not detach its output."
+        )
     if not tape.losses.isfinite().all():
         raise PrivacyError(
             "The loss is not finite on made-up records, so it cannot be checked. Guard its divisions, roots "
@@ -126,8 +131,8 @@ def _check_gradient_ignores_others(model: nn.Module, loss: Loss, x: Tensor, y: T
 def _wrong_parameter(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> str | None:
     """The parameter whose clipped sum is furthest from plain autograd's, if it is too far."""
     reference = ClippedSum(model, clip_norm=_CLIP_NORM)
-    reference.add_one_by_one(loss, x.clone(), y)
-    sums = clipped_gradient_sum(model, loss, [(x.clone(), y)], clip_norm=_CLIP_NORM)
+    reference.add_one_by_one(loss, x, y)
+    sums = clipped_gradient_sum(model, loss, [(x, y)], clip_norm=_CLIP_NORM)
     # The floor is for gradients that are zero but for rounding, such as that of a bias before a norm layer.
     errors = {
         parameter: float((actual - expected).norm() / (expected.norm() + 0.01 * _CLIP_NORM))

@@ -106,7 +106,9 @@ class Tape:
 def evaluate(loss: Loss, x: Tensor, y: Tensor) -> Tensor:
     """The loss of each record, with its graph."""
     with torch.enable_grad():
-        losses = loss(x, y)
+        # Copies, since a failed pass is repeated: one record must not decide how often a loss that works in
+        # place changes the others.
+        losses = loss(x.clone(), y.clone())
     if not isinstance(losses, Tensor) or losses.shape != (len(x),):
         raise PrivacyError(
             "The loss must be a tensor of shape [records], one value for each record, so that each can be "

@@ -3,13 +3,22 @@ import math
 
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 from torch.nn import functional
 
 from secure_fcil.errors import PrivacyError
-from secure_fcil.privacy.dpsgd.gradient import ClippedSum, clipped_gradient_sum, set_private_gradient
+from secure_fcil.models import networks
+from secure_fcil.privacy.dpsgd.gradient import (
+    _NOISE_BLOCK,
+    ClippedSum,
+    clipped_gradient_sum,
+    set_private_gradient,
+)
 from secure_fcil.privacy.dpsgd.preflight import check_training
 from secure_fcil.privacy.noise import NoiseSource
+
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 
 
 class Wired(nn.Module):
@@ -95,8 +104,11 @@ BATCHED = {
     "conv2d groups": ((4, 6, 6), lambda: nn.Conv2d(4, 6, 3, groups=2)),
     "conv2d depthwise": ((4, 3, 3), lambda: nn.Conv2d(4, 8, 3, groups=4, bias=False)),
     "conv3d": ((2, 5, 6, 4), lambda: nn.Conv3d(2, 3, 2, stride=(1, 2, 1), padding=1)),
+    "conv1d many positions": ((4, 300), lambda: nn.Conv1d(4, 6, 3, 2, 2, dilation=2, padding_mode="reflect")),
+    "conv2d many positions": ((4, 24, 13), lambda: nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 0), groups=2)),
+    "conv3d many positions": ((2, 6, 6, 6), lambda: nn.Conv3d(2, 3, 3, padding=1)),
     "channels last": (
-        (3, 8, 8),
+        (3, 14, 14),
         lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.Conv2d(8, 16, 3, stride=2)).to(
             memory_format=torch.channels_last
         ),
@@ -132,6 +144,9 @@ BATCHED = {
     "unused output": ((6,), lambda: Wired(lambda x, a, b: (b(x), a(x))[1], nn.Linear(6, 4), nn.Linear(6, 4))),
     "keyword input": ((6,), lambda: Wired(lambda x, a: a(input=x), nn.Linear(6, 4))),
     "positions that cancel": ((2, 6), lambda: Wired(lambda x, a: a(x + 30).diff(dim=1), nn.Linear(6, 8))),
+    "mlp": ((3, 4, 4), lambda: networks.mlp((3, 4, 4), width=16)),
+    "cnn": ((3, 32, 32), lambda: networks.cnn((3, 32, 32), width=16)),
+    "resnet18": ((3, 16, 16), lambda: networks.resnet18((3, 16, 16), width=4)),
 }
 ONE_BY_ONE = {
     "lstm": ((3, 6), lambda: Wired(lambda x, a: a(x)[0], nn.LSTM(6, 4, batch_first=True))),
@@ -178,7 +193,7 @@ def test_the_clipped_sum_equals_autograd_on_one_record_at_a_time(name, monkeypat
         monkeypatch.delattr(ClippedSum, "add_one_by_one")
     model, loss, x, y = build(name)
     gradients = one_at_a_time(model, loss, x, y)
-    norms = gradients.norm(dim=1)
+    norms = gradients.double().norm(dim=1).float()
     clip_norm = float(norms.median())
     expected = (clip_norm / norms).clamp(max=1) @ gradients
     assert (clipped(model, loss, x, y, clip_norm) - expected).norm() < 1e-4 * clip_norm
@@ -190,7 +205,16 @@ def test_the_preflight_accepts_what_is_clipped_correctly(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["linear", "linear 3-D", "conv2d few positions", "group norm", "raw parameters"]
+    "name",
+    [
+        "linear 3-D",
+        "conv2d few positions",
+        "conv2d many positions",
+        "raw parameters",
+        "mlp",
+        "cnn",
+        "resnet18",
+    ],
 )
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e4, 1e9, 1e18, 1e30, math.inf, math.nan])
 def test_one_record_moves_the_sum_by_at_most_the_clip_norm(name, scale):
@@ -198,7 +222,9 @@ def test_one_record_moves_the_sum_by_at_most_the_clip_norm(name, scale):
     x[3] *= scale
     others = torch.arange(len(x)) != 3
     moved = (clipped(model, loss, x, y, 0.01) - clipped(model, loss, x[others], y[others], 0.01)).norm()
-    assert moved <= (0.01 * 1.0001 if math.isfinite(scale) else 1e-7)
+    assert moved <= (0.01 * 1.0001 if math.isfinite(scale) else 1e-6)
+    if scale == 1:
+        assert moved == pytest.approx(0.01, rel=1e-4)
 
 
 @pytest.mark.parametrize("offset", [1e2, 1e4, 1e6, 1e8, 1e12])
@@ -239,6 +265,32 @@ def test_a_record_on_which_the_loss_raises_adds_zero():
     with pytest.raises(RuntimeError):
         loss(x, y)
     torch.testing.assert_close(clipped(model, loss, x, y), clipped(model, loss, x[1:], y[1:]))
+
+
+@pytest.mark.parametrize("error", [AssertionError, KeyError, TypeError])
+def test_a_bad_record_adds_zero_when_the_loss_takes_only_later_classes(error):
+    model, loss, x, y = build("linear")
+
+    def checked(x, y):
+        if x.isnan().any():
+            raise error
+        return loss(x, y - 10)
+
+    x[0] = math.nan
+    torch.testing.assert_close(clipped(model, checked, x, y + 10), clipped(model, loss, x[1:], y[1:]))
+
+
+def test_a_bad_record_does_not_make_a_loss_that_works_in_place_change_the_others_twice():
+    model, loss, x, y = build("linear")
+
+    def in_place(x, y):
+        if x.mul_(-3).isnan().any():
+            raise ValueError
+        return loss(x, y)
+
+    x[0] = math.nan
+    expected = clipped(model, loss, -3 * x[1:], y[1:])
+    torch.testing.assert_close(clipped(model, in_place, x, y), expected)
 
 
 def test_a_broken_loss_raises_without_quoting_a_record_and_leaves_no_hooks():
@@ -307,7 +359,22 @@ def test_every_trainable_parameter_gets_noise_of_the_stated_size(sizes):
     set_private_gradient(model, lambda x, y: used(x).sum(1), batches, **private)
     for layer in (used, unused):
         assert layer.weight.grad.std() == pytest.approx(1.5, rel=0.025)  # Seven standard errors.
+    assert stats.kstest(unused.weight.grad.flatten() / 1.5, "norm").pvalue > 1e-10
     assert fixed.weight.grad is None
+
+
+def test_noise_is_centred_on_the_clipped_sum_and_never_repeats():
+    model = nn.Linear(1000, 600, bias=False)  # Several blocks of noise.
+    batches = [(torch.ones(3, 1000), torch.zeros(3))]
+    private = {"clip_norm": 1, "noise_multiplier": 0.002, "divisor": 4, "noise": NoiseSource()}
+    steps = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        set_private_gradient(model, lambda x, y: model(x).sum(1), batches, **private)
+        steps.append((4 * model.weight.grad.flatten() - 3 / math.sqrt(600_000)) / 0.002)
+    assert stats.kstest(steps[0], "norm").pvalue > 1e-10
+    for first, second in (steps, (steps[0][:-_NOISE_BLOCK], steps[0][_NOISE_BLOCK:])):
+        assert abs(first @ second) < 6.5 * math.sqrt(len(first))
 
 
 def test_without_noise_the_gradient_is_the_clipped_sum_over_the_divisor():

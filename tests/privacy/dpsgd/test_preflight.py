@@ -12,7 +12,8 @@ from secure_fcil.errors import PrivacyError
 from secure_fcil.models.backbones import build_backbone
 from secure_fcil.privacy.dpsgd.preflight import check_per_example, check_training
 
-X = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
+torch.manual_seed(0)  # The layers in the tables below draw their weights on import.
+X = torch.randn(6, 8)
 Y = torch.tensor([0, 1, 2, 0, 1, 2])
 
 
@@ -159,6 +160,8 @@ def test_unsound_layers_are_refused_by_name(layer, message):
         (lambda m, x, y: entropy(m, x, y) + m[0](m[3].weight[y]).sum(1), "'3.weight' outside"),
         (lambda m, x, y: entropy(m, x, y) + m[0].forward(x).sum(1), "'0.weight' outside"),
         (lambda m, x, y: entropy(m, x, y) * torch.nan, "not finite"),
+        (lambda m, x, y: entropy(m, x, y).detach(), "no trainable layer"),
+        (lambda m, x, y: functional.linear(x, torch.ones(8, requires_grad=True)), "no trainable layer"),
     ],
 )
 def test_unsound_losses_are_refused(loss, message):
@@ -215,7 +218,7 @@ def test_random_and_frozen_layers_pass(layer):
     ],
 )
 def test_random_pseudo_classes_pass(draw):
-    centres = torch.randn(3, 8)
+    centres = X[:3].flip(1)
 
     def loss(model, x, y):
         pseudo = draw(y)
@@ -226,6 +229,7 @@ def test_random_pseudo_classes_pass(draw):
 
 @pytest.mark.parametrize(("name", "width"), [("identity", None), ("mlp", None), ("cnn", 8), ("resnet18", 8)])
 def test_the_built_in_backbones_pass(name, width):
+    torch.manual_seed(0)
     schema = Schema("image", (3, 16, 16), ("a", "b", "c"))
     backbone = build_backbone(ModelConfig(backbone=name, width=width), schema, seed=0)
     model = nn.Sequential(backbone.module, nn.Linear(backbone.features, 3))
