@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 
 import numpy as np
 
@@ -14,12 +15,12 @@ from secure_fcil.errors import ConfigError, DataError, suggest
 def class_list(train: Part, declared: Sequence[str] | None) -> tuple[str, ...]:
     """The declared classes, or else those of the training data in sorted order."""
     if declared is not None:
-        repeated = [name for name, count in Counter(map(_canonical, declared)).items() if count > 1]
+        repeated = [name for name, count in Counter(map(canonical, declared)).items() if count > 1]
         if repeated or not declared:
             problem = f"names {repeated[0]!r} twice" if repeated else "is empty"
             raise ConfigError(f"data.classes {problem}. List each class once.")
-        return tuple(map(_canonical, declared))
-    classes = sorted({_canonical(name) for name in set(train.names)})
+        return tuple(map(canonical, declared))
+    classes = sorted({canonical(name) for name in set(train.names)})
     if not classes[0]:
         raise DataError(f"{train.origin} has a record with an empty label. Label or remove it.")
     if len(classes) == 1:
@@ -32,17 +33,18 @@ def class_list(train: Part, declared: Sequence[str] | None) -> tuple[str, ...]:
             f"{train.origin} has both {twins[0]!r} and {twins[1]!r} as classes. "
             "Spell them alike or, if they differ, list all classes in data.classes."
         )
-    if all(re.fullmatch(r"[+-]?[0-9]{1,30}", name) for name in classes):
-        classes.sort(key=int)
+    if all(re.fullmatch(r"[+-]?[0-9]+(\.[0-9]+)?", name) for name in classes):
+        classes.sort(key=Decimal)
     return tuple(classes)
 
 
 def look_alikes(names: Iterable[str]) -> tuple[str, str] | None:
-    """Two names that differ only in case, width, spacing or a full stop. Single characters are exempt."""
+    """Two names that differ only in case, width, spacing or a final "." or ".0". "a" and "A" may differ."""
     first: dict[str, str] = {}
     for name in names:
         key = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0").split())
-        if len(name) > 1 and first.setdefault(key, name) != name:
+        key = re.sub(r"^([+-]?[0-9]+)[.,]0+$", r"\1", key) if len(name) > 1 else name
+        if first.setdefault(key, name) != name:
             return first[key], name
     return None
 
@@ -52,11 +54,11 @@ def labels_in(part: Part, classes: Sequence[str], owner: str) -> np.ndarray:
     positions = {name: position for position, name in enumerate(classes)}
     labels = {}
     for name in dict.fromkeys(part.names):
-        if _canonical(name) not in positions:
+        if canonical(name) not in positions:
             raise DataError(
                 f"{part.origin} has the class {name!r}, which {owner} lacks. {suggest(name, classes)}"
             )
-        labels[name] = positions[_canonical(name)]
+        labels[name] = positions[canonical(name)]
     return np.array([labels[name] for name in part.names], dtype=np.int64)
 
 
@@ -71,6 +73,6 @@ def held_out(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
     return mask
 
 
-def _canonical(name: str) -> str:
-    # macOS stores the accents in folder names as characters of their own.
+def canonical(name: str) -> str:
+    """A class or category as it is compared. macOS stores accents as characters of their own."""
     return unicodedata.normalize("NFC", name.strip())

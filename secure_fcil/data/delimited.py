@@ -1,5 +1,6 @@
 """CSV and TSV files. DuckDB finds the delimiter and splits the cells, which all stay text."""
 
+import csv
 import io
 from functools import reduce
 from pathlib import Path
@@ -38,22 +39,49 @@ def read_delimited(path: Path, config: DataConfig) -> Part:
 def _header_and_body(path: Path, text: str, label: str | None) -> tuple[list[str], pa.Table]:
     """The header is the first row that names the label and another column. Above it are titles."""
     candidates: list[list[str]] = []
-    # Under a title, decimal commas can split the rows as evenly as the delimiter does and win the sniffing.
-    for delimiter in (None, ";", "\t"):
-        if delimiter and delimiter not in text:
-            continue
+    # The sniffer can be misled: by decimal commas under a title, or by a quotation mark that is not closed.
+    for delimiter in (None, *(mark for mark in ";\t," if mark in text)):
         grid = _grid(path, text, delimiter)
+        badly_quoted = grid is None
+        if badly_quoted:
+            # Only to learn whether the quotation marks are at fault, or this is the wrong delimiter.
+            grid = _grid(path, text.replace('"', ""), delimiter)
+        if grid is None:
+            continue
         for index, row in enumerate(grid.slice(0, _HEADER_ROWS).to_pylist()):
             names = [cell for cell in row.values() if cell]
-            if label in names and len(names) > 1:
+            if label not in names or len(names) == 1:
+                candidates.append(names)
+            elif not badly_quoted:
                 return [cell or "" for cell in row.values()], grid.slice(index + 1)
-            candidates.append(names)
+            elif delimiter:
+                raise DataError(
+                    f"{path} has a quotation mark{_where_quoting_fails(text, delimiter)} that is not closed, "
+                    "or is inside a quoted cell and not doubled. Correct it."
+                )
+    if not candidates:
+        raise DataError(f'{path} cannot be split into rows and columns. Save it as "CSV UTF-8".')
     label_column(str(path), label, max(candidates, key=len))
     raise DataError(f"{path} has no columns to learn from. It needs one besides the label.")
 
 
-def _grid(path: Path, text: str, delimiter: str | None) -> pa.Table:
-    """The trimmed cells of the rows that have any: "" where empty, and null past the end of a row."""
+def _where_quoting_fails(text: str, delimiter: str) -> str:
+    """DuckDB's sniffer names no line."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    last_good = 0
+    try:
+        for _ in reader:
+            last_good = reader.line_num
+    except csv.Error:
+        return f" on line {last_good + 1}"
+    return ""
+
+
+def _grid(path: Path, text: str, delimiter: str | None) -> pa.Table | None:
+    """The trimmed cells of the rows that have any: "" where empty, and null past the end of a row.
+
+    None if the text cannot be split in this way.
+    """
     settings: dict[str, Any] = {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
@@ -78,11 +106,8 @@ def _grid(path: Path, text: str, delimiter: str | None) -> pa.Table:
                 sample_size=-1,
                 parallel=False,
             ).to_arrow_table()
-    except duckdb.Error as error:
-        raise DataError(
-            f"{path} cannot be split into columns. Look for a quotation mark that is not closed, or one "
-            "inside a quoted cell that is not doubled."
-        ) from error
+    except duckdb.Error:
+        return None
     grid = pa.table([pc.utf8_trim_whitespace(column) for column in cells.columns], cells.column_names)
     grid = grid.filter(reduce(pc.or_, map(_filled, grid.columns)))
     if not len(grid):

@@ -35,7 +35,7 @@ class Dataset:
 def load_data(
     config: DataConfig, *, seed: int, train: object | None = None, test: object | None = None
 ) -> Dataset:
-    """`train` and `test`, each an (x, y) pair or a map-style torch Dataset, take the place of the config's."""
+    """`train` and `test`, each an (x, y) pair or a map-style torch Dataset, replace the config's."""
     notes: list[str] = []
     train_part, test_part = _read_parts(config, train, test, notes)
     for key, kind in _ONLY_FOR.items():

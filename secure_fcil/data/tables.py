@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from secure_fcil.config import DataConfig
 from secure_fcil.data.cells import as_text, decimal_mark, is_numeric, mostly_numbers, parse_numbers
-from secure_fcil.data.classes import look_alikes
+from secure_fcil.data.classes import canonical, look_alikes
 from secure_fcil.data.parts import Cells, counted
 from secure_fcil.data.schema import Column
 from secure_fcil.errors import ConfigError, DataError, suggest
@@ -79,7 +79,7 @@ def _infer_column(origin: str, name: str, stored: pa.ChunkedArray, *, declared: 
     if not declared and mostly_numbers(text):
         return Column(name)
     filled = text.filter(pc.not_equal(text, ""))
-    categories = sorted(filled.unique().to_pylist())
+    categories = sorted(set(map(canonical, filled.unique().to_pylist())))
     found = f"Column {name!r} of {origin} has {len(categories):,} different values in {len(filled):,} rows"
     if not declared and len(categories) >= max(_FEWEST_IDENTIFIERS, len(filled) / 2):
         raise DataError(
@@ -99,7 +99,9 @@ def _infer_column(origin: str, name: str, stored: pa.ChunkedArray, *, declared: 
 def _one_hot(
     origin: str, name: str, text: pa.ChunkedArray, categories: tuple[str, ...], notes: list[str]
 ) -> np.ndarray:
-    positions = pc.index_in(text, pa.array(categories))
+    spellings = text.unique()
+    known = pc.index_in(pa.array(map(canonical, spellings.to_pylist())), pa.array(categories))
+    positions = known.take(pc.index_in(text, spellings))
     if unseen := pc.sum(pc.and_(positions.is_null(), pc.not_equal(text, ""))).as_py():
         notes.append(
             f"{origin}: column {name!r} has {counted(unseen, 'cell')} with a category that the training data "

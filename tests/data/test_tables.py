@@ -41,6 +41,10 @@ FORMS = {
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"),
     "titles": "# Exported today\nPatients, by y\n\n" + GERMAN,
     "padded title": "y,,,\n,,,\n" + CLEAN,
+    "a title with other delimiters": "Ward 3; east | 2020; draft\n" + CLEAN,
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "all quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
+    "spaces between thousands": GERMAN.replace("1234", "1\u202f234"),
     "sep line": "sep=,\n" + CLEAN,
     "spaces": CLEAN.replace(",", " ,\u00a0"),
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
@@ -105,7 +109,11 @@ def test_an_ambiguous_number_needs_the_decimal_mark(load, decimal, values):
         (CLEAN.replace("NA", " "), "Row 2 .* no label"),
         ("y,a,b\np,1,2\nq,3\n", "Row 2 .* fewer cells"),
         ("y,a,b\np,1,2\nq,3,4,5\n", "Row 2 .* more cells"),
-        ('y,a\np,"x\nq,z\np,z\n', "quotation mark"),
+        ('y,a\np,"x\nq,z\np,z\n', "quotation mark on line 2"),
+        ('"y";"a";"b"\n\np;1,5;x\nq;2,5;"z\np;3,5;z\n', "quotation mark on line 4"),
+        ('y\ta\np\tx\nq\t"a "b" c"\n', "quotation mark on line 3"),
+        ("a,y\n1,1\n2,1.0\n3,2\n", "both '1' and '1.0'"),
+        (CLEAN + "Total,1234.25,114,\n", "Row 4 .* no label"),
         ("a,a,y\n1,2,p\n", "two columns named 'a'"),
         (",a,y\n0,2,p\n", "put 'column 1' in data.ignore"),
         (CLEAN.replace("#Bern", "OSLO"), "both 'OSLO' and 'Oslo'"),
@@ -142,3 +150,53 @@ def test_column_names_in_the_config_are_checked(load, keys, message):
 def test_a_wrong_label_is_named_when_quoted_cells_hold_semicolons(load):
     with pytest.raises(ConfigError, match="Did you mean 'Y'"):
         load('"a","Y"\n"x;z","p"\n"x","q"\n')
+
+
+def test_quoted_cells_keep_delimiters_quotes_and_line_breaks(load):
+    data = load('a,y\n"x, z",p\n"say ""x""",q\n"two\r\nlines",p\n6",q\n')
+    assert data.schema.columns == (Column("a", ('6"', 'say "x"', "two\nlines", "x, z")),)
+    assert data.train.stored().argmax(axis=1).tolist() == [3, 1, 2, 0]
+
+
+def test_an_accent_is_the_same_however_it_is_stored(load):
+    data = load("a,y\nZ\u00fcrich,p\nZu\u0308rich,q\nOslo,q\n", "a,y\nZu\u0308rich,p\n")
+    assert data.schema.columns == (Column("a", ("Oslo", "Z\u00fcrich")),)
+    assert data.train.stored().tolist() == [[0, 1], [0, 1], [1, 0]]
+    assert data.test.stored().tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_named_as_the_cause(tmp_path, encoding):
+    (tmp_path / "a.csv").write_text(CLEAN.replace("Oslo", "Z\u00fcrich"), encoding=encoding)
+    with pytest.raises(DataError, match="not UTF-8"):
+        load_data(DataConfig(train=str(tmp_path / "a.csv"), label="y"), seed=0)
+
+
+def test_a_parquet_test_file_fits_a_csv_training_file(load):
+    data = load(
+        "a,smoker,y\n1.5,true,1\n2,false,2\n", {"y": [2.0, 1.0], "smoker": [True, None], "a": ["2,5", None]}
+    )
+    np.testing.assert_array_equal(data.test.stored(), [[2.5, 0, 1], [np.nan, 0, 0]])
+    assert data.test.labels.tolist() == [1, 0]
+
+
+def test_parquet_shards_are_joined_and_must_share_their_columns(tmp_path):
+    config = DataConfig(train=str(tmp_path), test=str(tmp_path), label="y")
+    pq.write_table(pa.table({"a": [1, 2], "y": ["p", "q"]}), tmp_path / "part-0.parquet")
+    pq.write_table(pa.table({"y": ["p"], "a": [3.5]}), tmp_path / "part-1.parquet")
+    data = load_data(config, seed=0)
+    assert (data.train.stored().tolist(), data.train.labels.tolist()) == ([[1], [2], [3.5]], [0, 1, 0])
+    pq.write_table(pa.table({"y": ["p"], "b": [4]}), tmp_path / "part-2.parquet")
+    with pytest.raises(DataError, match=r"part-2\.parquet lacks the column 'a'"):
+        load_data(config, seed=0)
+
+
+def test_a_folder_of_tables_is_split_by_their_names(tmp_path):
+    config = DataConfig(train=str(tmp_path), label="y")
+    (tmp_path / "Train.csv").write_text(CLEAN)
+    (tmp_path / "val.tsv").write_text("age\tweight\tcity\ty\n7\t8\tOslo\tNA\n")
+    data = load_data(config, seed=0)
+    assert (len(data.train), data.test.stored().tolist()) == (3, [[7, 8, 0, 1]])
+    (tmp_path / "train.tsv").touch()
+    with pytest.raises(DataError, match="a split in two formats"):
+        load_data(config, seed=0)
