@@ -56,7 +56,8 @@ def _key(images: EncodedImages, size: tuple[int, int] | None, channels: int | No
     for file in images.files:
         with reading(file, "a file"):
             status = os.stat(file)  # noqa: PTH116 - making a Path takes longer than the call
-        digest.update(ascii((file, status.st_size, status.st_mtime_ns)).encode())
+        place = os.path.abspath(file)  # noqa: PTH100 - likewise
+        digest.update(ascii((place, status.st_size, status.st_mtime_ns)).encode())
     return digest.hexdigest()
 
 

@@ -167,3 +167,12 @@ def test_a_link_that_loops_is_refused(tmp_path):
     (tmp_path / "a/again").symlink_to(tmp_path)
     with pytest.raises(DataError, match="Remove the link"):
         load_all(tmp_path)
+
+
+def test_equal_relative_paths_in_two_places_do_not_share_a_cache_entry(tmp_path, monkeypatch):
+    for value in (1, 2):
+        path = tmp_path / f"site{value}/scans/a/x.bmp"
+        save(path, Image.new("L", (4, 4), value))
+        os.utime(path, (1, 1))
+        monkeypatch.chdir(tmp_path / f"site{value}")
+        assert load_all("scans").train.stored().max() == value
