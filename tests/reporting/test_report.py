@@ -84,7 +84,7 @@ def test_remark_on_runs_that_differ(tmp_path, changes, remark):
     text = Page(write_report(runs)).text
     assert f"differ in their {remark}, so" in text
     assert "A a/out" in text
-    assert "B b/out" in text
+    assert "Learning A a/out B b/out" in text
 
 
 @pytest.mark.filterwarnings("error")
