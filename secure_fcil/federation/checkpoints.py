@@ -75,5 +75,5 @@ def _read(path: Path) -> Snapshot:
         return Snapshot(header["exchange"], state, carry, header["bytes_up"], header["bytes_down"])
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise FederationError(
-            f"The checkpoint {path} is missing or damaged. Restore it from a backup, or run into a new directory."
+            f"The checkpoint {path} is missing or damaged. Restore it, or choose another --out."
         ) from error

@@ -1,8 +1,10 @@
 """The client loop: pull work, do it under the client's own policy, seal the answer and push it."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from threading import Event
 
 from secure_fcil.errors import FederationError
 from secure_fcil.federation.checkpoints import Snapshot
@@ -26,34 +28,35 @@ from secure_fcil.transport.v1.federation_pb2 import (
 )
 
 
-def run_client(
-    link: Link, name: str, program: Program, shard: Shard, key: FederationKey | None, run: str, store: Path
-) -> State:
-    """Take part until the run is over, and return its last state."""
-    with open_store(store, run) as opened:
-        return Client(name, program, shard, key, run, opened).run(link)
+@dataclass(frozen=True)
+class Member:
+    """All that a client holds beside the public program."""
+
+    name: str
+    shard: Shard
+    key: FederationKey | None
+    run: str
+    store: Path
+
+    def take_part(self, link: Link, program: Program, stopped: Event | None = None) -> State:
+        """Work until the run is over, and return its last state. `stopped` cuts a step short."""
+        with open_store(self.store, self.run) as store:
+            return Client(self, program, store, stopped).run(link)
 
 
 class Client:
     """The server only ever names an exchange. What that means comes from the client's own program."""
 
-    def __init__(
-        self,
-        name: str,
-        program: Program,
-        shard: Shard,
-        key: FederationKey | None,
-        run: str,
-        store: ClientStore,
-    ) -> None:
-        if program.config.privacy.encryption != (key is not None):
+    def __init__(self, member: Member, program: Program, store: ClientStore, stopped: Event | None) -> None:
+        if program.config.privacy.encryption != (member.key is not None):
             raise FederationError("A client needs the federation key if, and only if, encryption is on.")
-        self._name = name
+        self._name = member.name
         self._program = program
-        self._shard = shard
+        self._shard = member.shard
         self._store = store
-        self._seal = make_seal(key, run, len(program.clients))
-        self._charter = program.charter(run, self._seal.key_id)
+        self._stopped = stopped
+        self._seal = make_seal(member.key, member.run, len(program.clients))
+        self._charter = program.charter(member.run, self._seal.key_id)
         self._ledger = Ledger(store.database, program.budget) if program.budget else None
         self._have, self._state = 0, program.open_state(Snapshot(), self._seal)
 
@@ -92,7 +95,7 @@ class Client:
         state = {
             name: value for name, value in self._state.items() if name not in program.method.aggregator_only
         }
-        data = self._shard.handle(program, index, state, self._ledger)
+        data = self._shard.handle(program, index, state, self._ledger, self._stopped)
         with program.computing(index, self._name, side_by_side=len(current.contributors)):
             uploads = program.steps(index).client_step(program.exchanges[index], state, data, local)
         values = {name: value.detach().cpu().numpy() for name, value in uploads.items()}

@@ -42,6 +42,7 @@ class Server:
 
     def __init__(self, charter: Charter, checkpoints: Checkpoints, aggregate: Aggregate | None) -> None:
         self._charter = charter
+        self.clients = charter.clients
         self._checkpoints = checkpoints
         self._aggregate = aggregate
         self._changed = threading.Condition()

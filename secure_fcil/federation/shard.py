@@ -1,6 +1,7 @@
 """One client's records, and the handle that each exchange gets on them."""
 
 from dataclasses import dataclass, replace
+from threading import Event
 
 import numpy as np
 from torch import Tensor
@@ -23,7 +24,12 @@ class Shard:
     tasks: list[np.ndarray]
     fingerprints: list[bytes]
 
-    def handle(self, program: Program, index: int, state: State, ledger: Ledger | None) -> Handle:
+    def detached(self) -> "Shard":
+        return replace(self, records=self.records.detached())
+
+    def handle(
+        self, program: Program, index: int, state: State, ledger: Ledger | None, stopped: Event | None = None
+    ) -> Handle:
         exchange, context = program.exchanges[index], program.context
         if program.steps(index) is program.scaling:
             positions = np.arange(len(self.records))
@@ -35,9 +41,8 @@ class Shard:
         for task in self.tasks[: exchange.task]:
             earlier[task] = True
         ids = ledger.identify([self.fingerprints[position] for position in positions]) if ledger else []
-        data = TaskData(
-            records, ~earlier[positions], ids, context.input_shape, context.curriculum.tasks[exchange.task]
-        )
+        classes = context.curriculum.tasks[exchange.task]
+        data = TaskData(records, ~earlier[positions], ids, context.input_shape, classes, stopped)
         if ledger is None:
             return ExactHandle(data, exchange.reads, context.device)
         return PrivateHandle(data, exchange.reads, context.device, ledger, NoiseSource())

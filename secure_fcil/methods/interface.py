@@ -55,7 +55,7 @@ class Totals:
 class Context:
     """The public facts of a federation.
 
-    Where a frozen backbone's features were extracted ahead, they are the inputs and `backbone` passes them on.
+    Where a frozen backbone's features are extracted ahead, they are the inputs, which `backbone` passes on.
     """
 
     schema: Schema
@@ -76,6 +76,11 @@ class Context:
         """The classes seen up to and including `task`, in order of arrival: the rows of a growing head."""
         return list(dict.fromkeys(label for step in self.curriculum.tasks[: task + 1] for label in step))
 
+    def rows(self, task: int) -> list[int]:
+        """Where the classes of `task` are in `arrived(task)`."""
+        row_of = {label: row for row, label in enumerate(self.arrived(task))}
+        return [row_of[label] for label in self.curriculum.tasks[task]]
+
     def positions(self, classes: list[int] | tuple[int, ...]) -> Tensor:
         """A table from a label to its position in `classes`, on the device."""
         table = torch.full((len(self.schema.classes),), -1)
@@ -89,8 +94,9 @@ class Method(ABC, Generic[SettingsT]):
     Steps may draw on torch's global generator, which is seeded for each step from the experiment seed.
     """
 
-    Settings: ClassVar[type[Section]]
-    summary: ClassVar[str]
+    Settings: ClassVar[type[Section]] = Section
+    summary: ClassVar[str] = ""
+    protections: ClassVar[frozenset[str]] = frozenset({"encryption", "dp"})
     trains_backbone: ClassVar[bool] = True
     aggregator_only: ClassVar[frozenset[str]] = frozenset()
     """State that only the aggregate step reads, and that is therefore not broadcast."""

@@ -28,7 +28,7 @@ class Budget:
     """The histories that the plan can give a record, with the epsilon of each."""
 
     def cost(self, release: Release) -> History:
-        return _history(Counter([release]), self.noise_multipliers)
+        return history_of(Counter([release]), self.noise_multipliers)
 
     def allows(self, history: History) -> bool:
         """Part of a planned history needs no accountant, so a client that follows the plan runs none."""
@@ -53,7 +53,7 @@ def calibrate(lives: Iterable[Life], *, epsilon: float, delta: float, public_cou
 
     def trial(strength: float) -> Budget:
         multipliers = {release: _noise(release, times, strength) for release, times in repeats.items()}
-        histories = [_history(life, multipliers) for life in longest]
+        histories = [history_of(life, multipliers) for life in longest]
         planned = [(history, epsilon_of(history, delta=delta)) for history in histories]
         return Budget(epsilon, delta, public_counts, multipliers, planned)
 
@@ -105,7 +105,7 @@ def _sampling(release: Release) -> tuple[float, int]:
     return (release.sample_rate, release.steps) if isinstance(release, PrivateSgd) else (1.0, 1)
 
 
-def _history(life: Life, multipliers: Mapping[Release, float]) -> History:
+def history_of(life: Life, multipliers: Mapping[Release, float]) -> History:
     history: History = Counter()
     for release, times in life.items():
         rate, steps = _sampling(release)

@@ -122,5 +122,6 @@ def _check(name: str, value: np.ndarray, declared: Sum) -> None:
         raise UploadError(f"The upload {name!r} is not finite, so it was not sent. {declared.hint}")
     if max(-low, high) > declared.bound:
         raise UploadError(
-            f"The upload {name!r} is out of its range of ±{declared.bound:g}, so it was not sent. {declared.hint}"
+            f"The upload {name!r} is out of its range of ±{declared.bound:g}, so it was not sent. "
+            + declared.hint
         )

@@ -5,13 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import Event
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from secure_fcil.data.records import Records
-from secure_fcil.errors import PrivacyError
+from secure_fcil.errors import FederationError, PrivacyError
+from secure_fcil.models.backbones import made_up_inputs
 from secure_fcil.privacy.releases import Count, Factors, Loss, Release, Sgd, Statistic, Training
 
 Encode = Callable[[Tensor], Tensor]
@@ -26,7 +28,7 @@ class TaskData:
     """A client's records of one task. `fresh` marks those that were in no earlier task.
 
     `ids` are the ledger's names for them, under DP.
-    The `shape` of an input and the task's `classes` are public.
+    The `shape` of an input and the task's `classes` are public. Once `stopped` is set, reading fails.
     """
 
     records: Records
@@ -34,6 +36,7 @@ class TaskData:
     ids: list[bytes]
     shape: tuple[int, ...]
     classes: tuple[int, ...]
+    stopped: Event | None = None
 
 
 class Handle(ABC):
@@ -104,12 +107,14 @@ class Handle(ABC):
         return (self._read(part) for part in records.split())
 
     def _read(self, records: Records) -> Batch:
+        if self._data.stopped and self._data.stopped.is_set():
+            raise FederationError("The run was stopped.")
         x, y = records.read()
         return x.to(self._device), y.to(self._device)
 
     def _probe(self) -> Batch:
         """Made-up records, for shapes and checks that must not depend on the real ones."""
-        x = torch.rand(_PROBE_RECORDS, *self._data.shape, generator=torch.Generator().manual_seed(0))
+        x = made_up_inputs(self._data.shape, _PROBE_RECORDS)
         y = torch.tensor(self._data.classes)[torch.arange(_PROBE_RECORDS) % len(self._data.classes)]
         return x.to(self._device), y.to(self._device)
 

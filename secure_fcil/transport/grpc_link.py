@@ -59,7 +59,7 @@ class GrpcLink:
                 raise UploadError(f"The server refused the upload. {error.details()}") from None
             if error.code() == grpc.StatusCode.UNAVAILABLE:
                 raise FederationError(
-                    f"No connection to the server at {self._address}. Check that it is running, and that both "
-                    f"certificates come from this federation's authority. gRPC says: {error.details()}"
+                    f"No connection to the server at {self._address}. Check that it is running, and that "
+                    f"both certificates come from this federation's authority. gRPC says: {error.details()}"
                 ) from None
             raise FederationError(error.details() or error.code().name) from None

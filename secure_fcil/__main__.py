@@ -1,0 +1,3 @@
+from secure_fcil.cli.main import main
+
+main()

@@ -1,0 +1,93 @@
+"""Every command as a function. Heavy libraries are imported only once a function needs them."""
+
+import tempfile
+import time
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from secure_fcil.config_file import ConfigSource, Overrides, load_config
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from secure_fcil.federation.plan import Plan
+    from secure_fcil.reporting.result import Result
+
+Folder = str | PathLike[str]
+
+DEMO = {
+    "data": {"train": "digits"},
+    "tasks": {"count": 5},
+    "split": {"clients": 3},
+    "method": {"name": "analytic", "random_features": 768},
+}
+_IN_MEMORY = "(given in Python)"
+
+
+def run(
+    config: ConfigSource,
+    out: Folder | None = None,
+    *,
+    overrides: Overrides = (),
+    in_process: bool = False,
+    model: "nn.Module | None" = None,
+    train: object = None,
+    test: object = None,
+    progress: bool = False,
+) -> "Result":
+    """Run a federation on this machine. Given the same `out` again, resume it.
+
+    `config` is a TOML file, a dict of the same shape or a `Config`. `overrides` are "key=value" texts or a
+    dict with dotted keys. `model` is a backbone, from inputs to features; it is copied, not changed. `train`
+    and `test` are (x, y) pairs or torch data sets. Without `out`, nothing but the result is kept.
+    """
+    started = time.monotonic()
+    checked = load_config(config, overrides, train=None if train is None else _IN_MEMORY)
+    from secure_fcil.federation.engines import engine
+    from secure_fcil.progress import display
+
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out)
+        shown = stack.enter_context(display(progress))
+        parties = stack.enter_context(engine(in_process))
+        from secure_fcil.federation.experiment import prepare
+        from secure_fcil.federation.launcher import launch
+
+        return launch(prepare(checked, model=model, train=train, test=test), folder, parties, shown, started)
+
+
+def demo(out: Folder | None = None, *, progress: bool = True) -> "Result":
+    """Three clients learn scikit-learn's digits in five tasks, encrypted and offline."""
+    return run(DEMO, out, progress=progress)
+
+
+def plan(
+    config: ConfigSource,
+    *,
+    overrides: Overrides = (),
+    model: "nn.Module | None" = None,
+    train: object = None,
+    test: object = None,
+) -> "Plan":
+    """What `run` would send, what would protect it, and the noise. Nothing is trained or sent."""
+    checked = load_config(config, overrides, train=None if train is None else _IN_MEMORY)
+    from secure_fcil.federation.experiment import prepare
+    from secure_fcil.federation.plan import make_plan
+
+    return make_plan(prepare(checked, model=model, train=train, test=test))
+
+
+def list_methods() -> list[dict[str, Any]]:
+    """Each built-in method's name, summary, protections and default settings."""
+    from secure_fcil.methods.registry import describe_methods
+
+    return describe_methods()
+
+
+def report(*runs: Folder, out: Folder | None = None) -> Path:
+    """Write one HTML report on finished runs: by default, report.html in the first one's folder."""
+    from secure_fcil.reporting.report import write_report
+
+    return write_report([Path(folder) for folder in runs], None if out is None else Path(out))

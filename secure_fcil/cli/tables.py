@@ -1,0 +1,92 @@
+"""Plans, methods and results as text."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from secure_fcil.reporting.formats import counted, duration, percent, size, spent
+
+if TYPE_CHECKING:
+    from secure_fcil.federation.plan import Plan
+    from secure_fcil.reporting.result import Result
+
+_MAX_CONTENTS = 3
+
+
+def _print(*parts: object) -> None:
+    Console(markup=False, highlight=False, emoji=False).print(*parts)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    _print(table)
+
+
+def _guarantees(run: "Plan | Result") -> str:
+    privacy = "off" if run.epsilon is None else f"epsilon {spent(run.epsilon)} at delta {run.delta:g}"
+    return f"Encryption: {'on' if run.encrypted else 'off'}. Differential privacy: {privacy}."
+
+
+def _contents(names: Sequence[str]) -> str:
+    more = len(names) - _MAX_CONTENTS
+    return ", ".join(names[-_MAX_CONTENTS:]) + (f" and {more} more" if more > 0 else "")
+
+
+def show_plan(plan: "Plan") -> None:
+    classes = counted(len({name for task in plan.tasks for name in task}), "class", "classes")
+    _print(
+        f"{plan.method}: {counted(plan.clients, 'client')}, {classes} in {counted(len(plan.tasks), 'task')}."
+    )
+    _print(_guarantees(plan), "dFIL: not used.")
+    _print("\nWhat leaves each client, as terms of a sum:")
+    _table(
+        ["Exchange", "Contents", "Times", "Values", "Size", "Protected by"],
+        (
+            [u.exchange, _contents(u.contents), str(u.times), f"{u.values:,}", size(u.size), u.protection]
+            for u in plan.uploads
+        ),
+    )
+    if plan.releases:
+        _print(
+            "How a record's budget is split. Noise is in clip norms; epsilons compose to less than their sum:"
+        )
+        _table(
+            ["Release", "Share", "Steps", "Sample rate", "Clip norm", "Noise", "Epsilon alone"],
+            (
+                [r.name, percent(r.share), str(r.steps)]
+                + [f"{value:.3g}" for value in (r.sample_rate, r.clip_norm, r.noise_multiplier)]
+                + [spent(r.epsilon_alone)]
+                for r in plan.releases
+            ),
+        )
+    _print(
+        f"Traffic: about {size(plan.bytes_up)} of sums up from all clients, and the model down each exchange."
+    )
+    _print(f"Treated as public: {', '.join(['the configuration', *plan.public])}.")
+    for limit in plan.limits:
+        _print(f"\n{limit}")
+
+
+def show_methods(methods: Iterable[dict[str, Any]]) -> None:
+    _table(
+        ["Method", "Protections", "What it does"],
+        ([method["name"], ", ".join(method["protections"]), method["summary"]] for method in methods),
+    )
+
+
+def show_result(result: "Result") -> None:
+    _print(
+        f"Last accuracy {percent(result.last_accuracy)}, average {percent(result.average_accuracy)}, "
+        f"forgetting {percent(result.forgetting)}."
+    )
+    _print(_guarantees(result))
+    _print(f"{size(result.bytes_up)} up, {size(result.bytes_down)} down, {duration(result.seconds)}.")
+    for note in result.notes:
+        _print(f"Note: {note}")
