@@ -124,7 +124,7 @@ class Program:
         sums = {name: torch.from_numpy(value) for name, value in current.layout.decode(total).items()}
         contributors = len(current.contributors)
         noise_std = {
-            release.name: self.noise_std(release) * contributors**0.5
+            release.name: self.budget.noise_std(release) * contributors**0.5 if self.budget else 0.0
             for release in exchange.reads
             if isinstance(release, Statistic)
         }
@@ -141,10 +141,6 @@ class Program:
             seal.seal_state(to_blocks(state), index + 1, "state"),
             seal.seal_state(to_blocks(carry), index + 1, "carry"),
         )
-
-    def noise_std(self, release: Statistic) -> float:
-        """The deviation that one client adds to each value."""
-        return self.budget.noise_multipliers[release] * release.clip_norm if self.budget else 0.0
 
     def aggregate_in_the_clear(
         self, snapshot: Snapshot, total: Sequence[np.ndarray]

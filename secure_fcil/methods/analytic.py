@@ -16,7 +16,14 @@ from torch.nn.functional import normalize
 from secure_fcil.config import Section
 from secure_fcil.errors import ConfigError
 from secure_fcil.methods import ridge
-from secure_fcil.methods.features import UnitFeatures, grown, one_hot
+from secure_fcil.methods.class_sums import (
+    ClassSums,
+    add_class_sums,
+    class_sum_release,
+    class_sum_upload,
+    sum_by_class,
+)
+from secure_fcil.methods.features import UnitFeatures
 from secure_fcil.methods.interface import Context, Exchange, Method, State, Totals
 from secure_fcil.privacy.releases import PrivateData, Statistic
 
@@ -57,9 +64,9 @@ class Analytic(Method[AnalyticSettings]):
                 "Choose a model.backbone with fewer, or lower data.image_size."
             )
         # The more classes, the fewer records are in each one's sum, and the more of the budget it needs.
-        gram_share = 1 / (1 + len(context.schema.classes) / 10)
+        gram_share = 1 / (1 + (len(context.schema.classes) / 5) ** 0.5)
         self._gram = Statistic(name="Gram matrix", share=0.97 * gram_share, once=True)
-        self._sums = Statistic(name="class sums", share=0.97 * (1 - gram_share), once=True)
+        self._sums = class_sum_release(share=0.97 * (1 - gram_share))
 
     @cached_property
     def _projection(self) -> Tensor | None:
@@ -75,14 +82,11 @@ class Analytic(Method[AnalyticSettings]):
             self.context.device
         )
 
-    def initial_state(self) -> State:
-        return {"class sums": torch.zeros(0, self._width).double(), "gram noise": torch.zeros(()).double()}
-
     def plan(self, task: int) -> list[Exchange]:
         context, width = self.context, self._width
         uploads = {
             "Gram matrix": context.record_sum(width * (width + 1) // 2),
-            "class sums": context.record_sum(len(context.curriculum.tasks[task]), width),
+            **class_sum_upload(context, task, width),
         }
         statistics = Exchange("statistics", task, uploads, (self._gram, self._sums))
         if task == 0 and context.private:
@@ -99,21 +103,19 @@ class Analytic(Method[AnalyticSettings]):
         gram = data.sum(self._gram, lambda x, y: (features := encode(x), features))
         if self.context.private:
             gram = (gram + gram.T) / 2  # Each value off the diagonal was noised twice, independently.
-        sums = data.sum(self._sums, lambda x, y: (one_hot(y, classes), encode(x)))
-        return {"Gram matrix": ridge.pack(gram), "class sums": sums}
+        return {"Gram matrix": ridge.pack(gram), **sum_by_class(data, self._sums, encode, classes)}
 
     def aggregate(self, exchange: Exchange, state: State, totals: Totals) -> State:
         if exchange.name == _CENTRING:
             return {"centre": normalize(totals["feature sum"][0], dim=0).float()}
         gram = totals["Gram matrix"] + state.get("gram", 0)
-        sums = grown(state["class sums"], len(self.context.arrived(exchange.task)))
-        sums[self.context.rows(exchange.task)] += totals["class sums"]
-        variance = state["gram noise"] + totals.noise_std[self._gram.name] ** 2 / 2
+        sums = add_class_sums(self.context, exchange.task, state, totals)
+        variance = state.get("gram noise", torch.zeros(())) + totals.noise_std[self._gram.name] ** 2 / 2
         if self.context.private:
-            weights = ridge.solve_noisy(gram, sums, self.settings.ridge, float(variance.sqrt()))
+            weights = ridge.solve_noisy(gram, float(variance.sqrt()), ClassSums.of(sums), self.settings.ridge)
         else:
-            weights = ridge.solve(gram, sums, self.settings.ridge)
-        return {"gram": gram, "gram noise": variance, "class sums": sums, "weights": weights.float()}
+            weights = ridge.solve(gram, ClassSums.of(sums).features, self.settings.ridge)
+        return {"gram": gram, "gram noise": variance, "weights": weights.float(), **sums}
 
     def predictor(self, task: int, state: State) -> nn.Module:
         head = nn.Linear(self._width, len(state["weights"]), bias=False, device=self.context.device)

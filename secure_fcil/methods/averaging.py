@@ -25,7 +25,7 @@ _SHARE = "share of records"
 
 
 class TrainingSettings(Section):
-    """Keys that start with `dp_` apply under DP, where they replace epochs, batch_size and learning_rate."""
+    """Keys that start with `dp_` apply under DP, in place of all but rounds and weight_decay."""
 
     rounds: int = Field(5, ge=1, le=10_000)
     epochs: PositiveInt = 2
@@ -33,10 +33,11 @@ class TrainingSettings(Section):
     learning_rate: PositiveFloat | None = None
     momentum: float = Field(0.9, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
-    dp_steps: int = Field(4, ge=1, le=10_000)
-    dp_sample_rate: float = Field(0.5, gt=0, le=1)
-    dp_clip_norm: PositiveFloat = 1.0
+    dp_steps: int = Field(16, ge=1, le=10_000)
+    dp_sample_rate: float = Field(0.125, gt=0, le=1)
+    dp_clip_norm: PositiveFloat = 4.0
     dp_learning_rate: PositiveFloat | None = None
+    dp_momentum: float = Field(0.0, ge=0, lt=1)
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ class Pace:
     max_step_noise: float
 
 
-HEAD_PACE = Pace(0.1, 2.0, 0.02)
-NETWORK_PACE = Pace(0.01, 0.3, 0.002)
+HEAD_PACE = Pace(0.1, 0.2, 0.005)
+NETWORK_PACE = Pace(0.01, 0.15, 0.002)
 
 
 def training(name: str, settings: TrainingSettings, pace: Pace, context: Context, share: float) -> Training:
@@ -71,7 +72,7 @@ def training(name: str, settings: TrainingSettings, pace: Pace, context: Context
         clip_norm=settings.dp_clip_norm,
         learning_rate=settings.dp_learning_rate or pace.private,
         max_step_noise=pace.max_step_noise,
-        momentum=settings.momentum,
+        momentum=settings.dp_momentum,
         weight_decay=settings.weight_decay,
     )
 

@@ -15,6 +15,13 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 from secure_fcil.methods import averaging
+from secure_fcil.methods.class_sums import (
+    ClassSums,
+    add_class_sums,
+    class_sum_release,
+    class_sum_upload,
+    sum_by_class,
+)
 from secure_fcil.methods.classifier import (
     Classifier,
     grown_head,
@@ -22,20 +29,17 @@ from secure_fcil.methods.classifier import (
     train_classifier,
     weight_shapes,
 )
-from secure_fcil.methods.features import grown, one_hot
 from secure_fcil.methods.interface import Exchange, Method, State, Totals
-from secure_fcil.privacy.releases import PrivateData, Statistic, Training
+from secure_fcil.privacy.releases import PrivateData, Training
 
 _FUSION = "prototypes"
-# A record adds its feature and this constant, which counts it at little cost in sensitivity.
-_COUNTER = 0.25
-_SUMS = Statistic(name="class sums and counts", share=0.4, clip_norm=(1 + _COUNTER**2) ** 0.5, once=True)
+_SUMS = class_sum_release(share=0.4)
 # How strongly a class prefers to borrow the spread of the new class that is most like it.
 _SHARPNESS = 20.0
 
 
 class FedProKSettings(averaging.TrainingSettings):
-    translations: int = Field(4, ge=0, le=256)
+    translations: int = Field(8, ge=0, le=256)
 
 
 class FedProK(Method[FedProKSettings]):
@@ -51,19 +55,17 @@ class FedProK(Method[FedProKSettings]):
         return averaging.training("backbone", self.settings, averaging.NETWORK_PACE, self.context, share=0.5)
 
     def initial_state(self) -> State:
-        weights = initial_weights(self.context)
-        return weights | {"class sums": torch.zeros(0, weights["head.weight"].shape[1] + 1).double()}
+        return initial_weights(self.context)
 
     def plan(self, task: int) -> list[Exchange]:
         context, count = self.context, self.settings.rounds
         shapes = weight_shapes(initial_weights(context), len(context.arrived(task)))
         head = {name: shapes[name] for name in ("head.weight", "head.bias")}
-        sums = context.record_sum(len(context.curriculum.tasks[task]), head["head.weight"][1] + 1)
         from_scratch = task == 0 and not context.backbone.frozen
         return [
             averaging.census(context, task),
             *averaging.rounds(task, shapes, self._backbone_training, count if from_scratch else 0),
-            Exchange(_FUSION, task, {"class sums": sums}, (_SUMS,)),
+            Exchange(_FUSION, task, class_sum_upload(context, task, head["head.weight"][1]), (_SUMS,)),
             *averaging.rounds(task, head, self._head_training, count),
         ]
 
@@ -75,12 +77,7 @@ class FedProK(Method[FedProKSettings]):
         model = Classifier(self.context, exchange.task, state)
         encode = model.features.eval().requires_grad_(False)
         if exchange.name == _FUSION:
-            classes = self.context.curriculum.tasks[exchange.task]
-
-            def factors(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-                return one_hot(y, classes), nn.functional.pad(encode(x), (0, 1), value=_COUNTER)
-
-            return {"class sums": data.sum(_SUMS, factors)}
+            return sum_by_class(data, _SUMS, encode, self.context.curriculum.tasks[exchange.task])
         loss = _TranslationLoss(self, exchange.task, state, model)
         data.fit(self._head_training, model.head, loss, count=float(local["records"]), encode=encode)
         return averaging.weighted_update(exchange, state, model, local)
@@ -90,27 +87,18 @@ class FedProK(Method[FedProKSettings]):
             return {"records": totals["records"], **grown_head(self.context, exchange.task, state)}
         if exchange.name != _FUSION:
             return averaging.averaged(exchange, state, totals)
-        arrived, known = self.context.arrived(exchange.task), len(state["class sums"])
-        sums = grown(state["class sums"], len(arrived))
-        sums[self.context.rows(exchange.task)] += totals["class sums"]
+        known = len(self.context.arrived(exchange.task - 1))
+        fused = add_class_sums(self.context, exchange.task, state, totals)
         # A new row starts as the nearest-prototype rule, or out of reach if its class has no records.
-        means, present = prototypes(sums[known:])
-        bias = torch.where(present, -means.square().sum(1), -3.0)
-        return {
-            "class sums": sums,
+        means = ClassSums.of(fused).means()[known:]
+        bias = torch.where(means.any(dim=1), -means.square().sum(1), -3.0)
+        return fused | {
             "head.weight": torch.cat([state["head.weight"][:known], 2 * means]),
             "head.bias": torch.cat([state["head.bias"][:known], bias]),
         }
 
     def predictor(self, task: int, state: State) -> nn.Module:
         return Classifier(self.context, task, state)
-
-
-def prototypes(sums: Tensor) -> tuple[Tensor, Tensor]:
-    """Each class's mean feature, and whether it has records. Noise cannot take a mean past length 1."""
-    features, counts = sums[:, :-1], sums[:, -1] / _COUNTER
-    means = features / counts.maximum(features.norm(dim=1)).clamp(min=1)[:, None]
-    return means.float(), counts >= 0.5
 
 
 class _TranslationLoss:
@@ -123,7 +111,8 @@ class _TranslationLoss:
         context = method.context
         self._model, self._draws = model, method.settings.translations
         self._row_of = context.positions(context.arrived(task))
-        self._means, present = prototypes(state["class sums"].to(context.device))
+        self._means = ClassSums.of(state).means().to(context.device)
+        present = self._means.any(dim=1)
         sources = context.rows(task)
         directions = normalize(self._means, dim=1)
         similarity = _SHARPNESS * directions[sources] @ directions.T

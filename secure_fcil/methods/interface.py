@@ -67,10 +67,10 @@ class Context:
     seed: int
     device: torch.device
 
-    def record_sum(self, *shape: int) -> Sum:
+    def record_sum(self, *shape: int, bits: int = 38) -> Sum:
         """An upload to which each record adds at most 1 in each value."""
         bound = self.max_records + (_NOISE_HEADROOM if self.private else 0)
-        return Sum(shape, bound * 1.001, bits=38, hint="Raise federation.max_records.")
+        return Sum(shape, bound * 1.001, bits, hint="Raise federation.max_records.")
 
     def arrived(self, task: int) -> list[int]:
         """The classes seen up to and including `task`, in order of arrival: the rows of a growing head."""

@@ -4,10 +4,13 @@ import torch
 from torch import Tensor
 
 from secure_fcil.errors import UploadError
+from secure_fcil.methods.class_sums import ClassSums
 
 # The ridge that noise calls for, in units of the noise's spread among the eigenvalues.
 _NOISE_RIDGE = 0.5
 _SMOOTHING = 1.5
+# Keeps a class that is all noise from being scaled up without limit.
+_LEAST_SIGNAL = 1 / 6
 
 
 def pack(gram: Tensor) -> Tensor:
@@ -33,18 +36,20 @@ def solve(packed: Tensor, class_sums: Tensor, ridge: float) -> Tensor:
     return torch.cholesky_solve(class_sums.T, factor).T
 
 
-def solve_noisy(packed: Tensor, class_sums: Tensor, ridge: float, noise_std: float) -> Tensor:
+def solve_noisy(packed: Tensor, noise_std: float, sums: ClassSums, ridge: float) -> Tensor:
     """The same where each value off the diagonal holds Gaussian noise of `noise_std`.
 
     Such noise pushes the eigenvalues apart. They are moved back by the rotation-invariant estimator for
     additive noise: e - 2 r^2 Re g(e), where g is their Stieltjes transform and r^2 = width * noise_std^2.
-    Each class's weights are then scaled to the same explained signal, as noise shrinks them unevenly.
+    Each class's weights are then scaled to the same explained signal, net of what noise explains.
     """
-    width = class_sums.shape[1]
+    width = sums.features.shape[1]
     values, vectors = torch.linalg.eigh(_lower(packed, width))
     spread = noise_std * width**0.5
     gaps = values[:, None] - values
     stieltjes = (gaps / (gaps.square() + (_SMOOTHING * noise_std) ** 2)).mean(1)
     cleaned = (values - 2 * spread**2 * stieltjes).clamp(min=0) + _NOISE_RIDGE * spread + ridge
-    weights = (class_sums @ vectors / cleaned) @ vectors.T
-    return weights / (weights * class_sums).sum(1, keepdim=True).clamp(min=1e-30).sqrt()
+    weights = (sums.features @ vectors / cleaned) @ vectors.T
+    explained = (weights * sums.features).sum(1)
+    signal = (explained - sums.noise_variance * cleaned.reciprocal().sum()).maximum(_LEAST_SIGNAL * explained)
+    return weights / signal.clamp(min=1e-100).sqrt()[:, None]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from secure_fcil.errors import PrivacyError
 from secure_fcil.privacy.accounting import History, Mechanism, epsilon_of
-from secure_fcil.privacy.releases import Count, PrivateSgd, Release, Sgd
+from secure_fcil.privacy.releases import Count, PrivateSgd, Release, Sgd, Statistic
 
 Life = Counter[Release]
 """How often one record can take part in each release over a run."""
@@ -26,6 +26,10 @@ class Budget:
     noise_multipliers: Mapping[Release, float]
     planned: Sequence[tuple[History, float]]
     """The histories that the plan can give a record, with the epsilon of each."""
+
+    def noise_std(self, release: Statistic) -> float:
+        """The deviation that one client adds to each value."""
+        return self.noise_multipliers[release] * release.clip_norm
 
     def cost(self, release: Release) -> History:
         return history_of(Counter([release]), self.noise_multipliers)

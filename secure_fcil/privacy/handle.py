@@ -56,6 +56,9 @@ class Handle(ABC):
             chosen = self._data.fresh if release.once else np.ones_like(self._data.fresh)
             return self._sum(release, factors, np.flatnonzero(chosen))
 
+    def noise_std(self, release: Statistic) -> float:
+        return 0.0
+
     def fit(
         self,
         release: Training,
@@ -137,11 +140,16 @@ class Handle(ABC):
         return total.cpu()
 
     def _encoded(self, records: Records, encode: Encode | None) -> Records:
-        if encode is None or not len(records):
+        if encode is None:
             return records
         with torch.no_grad():
-            encodings = torch.cat([encode(x).float().cpu() for x, _ in self._batches(records)])
-        return Records.of(encodings.numpy(), records.labels)
+            found = [(x.float().cpu(), y.cpu()) for x, y in self._encodings(encode, self._batches(records))]
+        if not found:
+            return records.subset(slice(0))
+        return Records.of(*(torch.cat(parts).numpy() for parts in zip(*found, strict=True)))
+
+    def _encodings(self, encode: Encode, batches: Iterable[Batch]) -> Iterable[Batch]:
+        return ((encode(x), y) for x, y in batches)
 
 
 class ExactHandle(Handle):

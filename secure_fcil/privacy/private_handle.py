@@ -5,7 +5,8 @@ Sensitivity is for adding or removing one record of this client. It is 1 for a c
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +23,8 @@ from secure_fcil.privacy.releases import Count, Factors, Loss, PrivateSgd, Relea
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 def clip_factors(left: Tensor, right: Tensor, *, clip_norm: float) -> Batch:
     """Scale rows so that no outer product exceeds `clip_norm`. A row that is not finite becomes zero."""
@@ -32,6 +35,21 @@ def clip_factors(left: Tensor, right: Tensor, *, clip_norm: float) -> Batch:
     scale = (clip_norm / norms).clamp(max=1).sqrt()
     left = torch.where(finite, left * scale, 0)
     return left, left if gram else torch.where(finite, right * scale, 0)
+
+
+def _survivors(
+    function: Callable[[Tensor, Tensor], T], batches: Iterable[Batch]
+) -> Iterator[tuple[T, Tensor]]:
+    """`function` of each batch, with its labels. A record on which it fails is left out.
+
+    A run that ended instead would show everyone that such a record exists.
+    """
+    for x, y in batches:
+        try:
+            yield function(x.clone(), y.clone()), y
+        except Exception:
+            if len(x) > 1:
+                yield from _survivors(function, zip(x.split(1), y.split(1), strict=True))
 
 
 class PrivateHandle(Handle):
@@ -48,6 +66,9 @@ class PrivateHandle(Handle):
         self._noise = noise
         self._multipliers = ledger.budget.noise_multipliers
 
+    def noise_std(self, release: Statistic) -> float:
+        return self._ledger.budget.noise_std(release)
+
     def _charged(self, release: Release, positions: np.ndarray | None = None) -> Records:
         """The records that can still afford the release, now charged for it."""
         if positions is None:
@@ -61,7 +82,11 @@ class PrivateHandle(Handle):
     def _reseed(self) -> None:
         # A record's dropout mask depends on its place in the batch, which other records shift. That is
         # harmless only while the masks are secret.
-        torch.manual_seed(self._noise.seed())
+        reseed = torch.default_generator.manual_seed if self._device.type == "cpu" else torch.manual_seed
+        reseed(self._noise.seed())
+
+    def _encodings(self, encode: Encode, batches: Iterable[Batch]) -> Iterable[Batch]:
+        return _survivors(lambda x, _: encode(x), batches)
 
     def _count(self, release: Count) -> float:
         if self._ledger.budget.public_counts:
@@ -73,11 +98,9 @@ class PrivateHandle(Handle):
         check_per_example(factors, *self._probe(), what=f"the statistic {release.name!r}")
         batches = self._batches(self._charged(release, positions))
         self._reseed()
-        pairs = (clip_factors(*factors(x, y), clip_norm=release.clip_norm) for x, y in batches)
+        pairs = (clip_factors(*pair, clip_norm=release.clip_norm) for pair, _ in _survivors(factors, batches))
         total = self._outer_sum(factors, pairs)
-        return total.add_(
-            self._noise.normal(total.shape), alpha=self._multipliers[release] * release.clip_norm
-        )
+        return total.add_(self._noise.normal(total.shape), alpha=self.noise_std(release))
 
     def _gradients(
         self, release: Training, model: nn.Module, loss: Loss, count: float, encode: Encode | None

@@ -82,6 +82,9 @@ class PrivateData(Protocol):
     def sum(self, release: Statistic, factors: Factors) -> Tensor:
         """The float64 [a, b] sum over records of the outer product of `factors`, on the CPU."""
 
+    def noise_std(self, release: Statistic) -> float:
+        """The deviation of the noise in each value that `sum` returns. It is public, and 0 without DP."""
+
     def fit(
         self,
         release: Training,
