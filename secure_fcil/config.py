@@ -104,8 +104,8 @@ class FederationConfig(Section):
     clients_per_round: PositiveInt | None = None
     max_records: int = Field(1_000_000, ge=1, le=1_000_000_000)
     port: int = Field(0, ge=0, le=65535)
-    timeout: PositiveFloat | None = None
-    threads: PositiveInt | None = None
+    timeout: float | None = Field(None, gt=0, le=1e6)
+    threads: int | None = Field(None, ge=1, le=1024)
 
 
 class Config(Section):

@@ -1,5 +1,6 @@
 """From a TOML file, a dict and `--set` to a checked configuration, with errors that name the key."""
 
+import os
 import re
 import sys
 import tomllib
@@ -85,7 +86,7 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
     for key in ("train", "test") if isinstance(data, dict) else ():
         value = fields["data"].get(key)
         if isinstance(value, str) and value and value not in _NOT_PATHS and not value.startswith("hf:"):
-            fields["data"][key] = str((folder / Path(value).expanduser()).resolve())
+            fields["data"][key] = str((folder / os.path.expanduser(value)).resolve())  # noqa: PTH111
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
@@ -128,13 +129,12 @@ def _explain(model: type[BaseModel], error: ErrorDetails, within: tuple[str, ...
 
 def _nearest_key(model: type[BaseModel], place: tuple[int | str, ...], within: tuple[str, ...]) -> str:
     *sections, name = map(str, place)
-    if not within:
-        # A right key under the wrong heading is as common as a misspelt one.
-        for section, field in Config.model_fields.items():
-            if section == name:
-                return f"It belongs at the top level: {name} = ... above the first heading, or [{name}]."
-            if name in getattr(field.annotation, "model_fields", ()):
-                return f"Did you mean {section}.{name}?"
+    # A right key under the wrong heading is as common as a misspelt one.
+    for section, field in Config.model_fields.items():
+        if section == name:
+            return f"It belongs at the top level: {name} = ... above the first heading, or [{name}]."
+        if name in getattr(field.annotation, "model_fields", ()):
+            return f"Did you mean {section}.{name}?"
     for section in sections:
         if section in model.model_fields:
             annotation = model.model_fields[section].annotation

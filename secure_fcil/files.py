@@ -16,6 +16,16 @@ def cache_directory(kind: str) -> Path:
     return path
 
 
+def sync_directory(path: Path) -> None:
+    """Make a rename in it survive a power cut. Windows has no such call."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary file (mode 0600) that takes the place of `path` once the block has succeeded."""
@@ -26,6 +36,7 @@ def replacing(path: Path) -> Iterator[Path]:
             yield Path(name)
             os.fsync(file.fileno())
         Path(name).replace(path)
+        sync_directory(path.parent)
     finally:
         Path(name).unlink(missing_ok=True)
 

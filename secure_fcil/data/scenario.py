@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from secure_fcil.config import SplitConfig, TasksConfig
+from secure_fcil.data.draws import even_places
 from secure_fcil.data.tasks import Task, asynchronous_tasks, common_tasks, in_order
 from secure_fcil.errors import ConfigError
 
@@ -47,27 +48,35 @@ def build_curriculum(classes: Sequence[str], tasks: TasksConfig, split: SplitCon
 
 
 def deal(
-    labels: np.ndarray, classes: Sequence[str], tasks: TasksConfig, split: SplitConfig, seed: int
+    labels: np.ndarray,
+    classes: Sequence[str],
+    tasks: TasksConfig,
+    split: SplitConfig,
+    seed: int,
+    places: np.ndarray | None = None,
 ) -> list[list[np.ndarray]]:
-    """Sorted positions in `labels`, by client and then by step. A record has one client for life."""
+    """Sorted positions in `labels`, by client and then by step. A record has one client for life.
+
+    Each class is cut by its records' `places` in [0, 1). By default those are evenly spaced.
+    """
     schedules = _schedules(classes, tasks, split, seed)
     hands = [[[np.empty(0, dtype=np.int64)] for _ in schedule] for schedule in schedules]
     skewed = split.scheme in ("dirichlet", "asynchronous")
     for label, holders in _visits(schedules).items():
         rng = np.random.default_rng([seed, _RECORDS, label])
-        records = rng.permutation(np.flatnonzero(labels == label))
         shares = rng.dirichlet(np.full(len(holders), split.beta)) if skewed else np.ones(len(holders))
-        for (client, met), held in zip(holders.items(), _cut(records, shares, rng), strict=True):
-            parts = _cut(held, np.ones(len(met)), rng) if tasks.returning == "new" else [held] * len(met)
-            for step, part in zip(met, parts, strict=True):
-                hands[client][step].append(part)
+        parts = [
+            (client, steps, share * len(steps) / len(met))
+            for (client, met), share in zip(holders.items(), shares / shares.sum(), strict=True)
+            for steps in ([[step] for step in met] if tasks.returning == "new" else [met])
+        ]
+        records = np.flatnonzero(labels == label)
+        own = even_places(len(records), rng) if places is None else places[records]
+        chosen = np.searchsorted(np.cumsum([share for _, _, share in parts])[:-1], own, side="right")
+        for part, (client, steps, _) in enumerate(parts):
+            for step in steps:
+                hands[client][step].append(records[chosen == part])
     return [[np.sort(np.concatenate(parts)) for parts in hand] for hand in hands]
-
-
-def _cut(records: np.ndarray, shares: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    # The random offset keeps rounding from favouring the same part in every class.
-    ends = np.cumsum(shares)[:-1] * len(records) / shares.sum() + rng.random()
-    return np.split(records, ends.astype(np.int64))
 
 
 def _schedules(classes: Sequence[str], tasks: TasksConfig, split: SplitConfig, seed: int) -> list[list[Task]]:

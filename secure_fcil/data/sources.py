@@ -8,6 +8,7 @@ import numpy as np
 from secure_fcil.config import DataConfig
 from secure_fcil.data.arrays import read_memory, resized
 from secure_fcil.data.classes import class_list, held_out, labels_in
+from secure_fcil.data.draws import fingerprints, own_places
 from secure_fcil.data.formats import open_source
 from secure_fcil.data.parts import Cells, EncodedImages, Part, Source, Split, UnlabelledError
 from secure_fcil.data.records import Records
@@ -33,9 +34,12 @@ class Dataset:
 
 
 def load_data(
-    config: DataConfig, *, seed: int, train: object | None = None, test: object | None = None
+    config: DataConfig, *, seed: int, train: object = None, test: object = None, private: bool = False
 ) -> Dataset:
-    """`train` and `test`, each an (x, y) pair or a map-style torch Dataset, replace the config's."""
+    """`train` and `test`, each an (x, y) pair or a map-style torch Dataset, replace the config's.
+
+    With `private`, whether a record is held out depends on no other record.
+    """
     notes: list[str] = []
     train_part, test_part = _read_parts(config, train, test, notes)
     for key, kind in _ONLY_FOR.items():
@@ -57,7 +61,17 @@ def load_data(
     records = Records.of(_encode(train_part, size, config.channels, columns, config, notes), labels)
     schema = Schema(train_part.kind, tuple(records.array.shape[1:]), classes, columns)
     if test_part is None:
-        records, test_records = _hold_out(train_part.origin, records, config.holdout, seed)
+        mask = (
+            own_places(fingerprints(records, classes), "holdout", seed) < config.holdout
+            if private
+            else held_out(labels, config.holdout, seed)
+        )
+        if not mask.any():
+            raise DataError(
+                f"{train_part.origin} has too few records of each class, so none can be held out. "
+                "Check the labels, or give data.test."
+            )
+        records, test_records = records.subset(~mask), records.subset(mask)
     else:
         test_records = _test_records(test_part, schema, owner, config, notes)
     return Dataset(schema, records, test_records, _inferred(schema, config), tuple(notes))
@@ -133,13 +147,6 @@ def _test_records(part: Part, schema: Schema, owner: str, config: DataConfig, no
             f"have shape {schema.shape}. Make both in the same way."
         )
     return records
-
-
-def _hold_out(origin: str, records: Records, share: float, seed: int) -> tuple[Records, Records]:
-    mask = held_out(records.labels, share, seed)
-    if not mask.any():
-        raise DataError(f"{origin} has one record of each class, so none can be held out. Check the labels.")
-    return records.subset(~mask), records.subset(mask)
 
 
 def _rare_classes(labels: np.ndarray, classes: tuple[str, ...]) -> list[str]:

@@ -33,13 +33,16 @@ class Checkpoints:
         return self.directory / f"task-{task + 1}.state"
 
     def save(self, snapshot: Snapshot, closes_task: int | None) -> None:
+        if not (self.directory / "latest.state").exists():
+            _write(self.directory / "latest.state", Snapshot())
         if closes_task is not None:
             _write(self._task_path(closes_task), Snapshot(snapshot.exchange, snapshot.state))
         _write(self.directory / "latest.state", snapshot)
 
     def latest(self) -> Snapshot:
         path = self.directory / "latest.state"
-        return _read(path) if path.exists() else Snapshot()
+        # Starting again over later checkpoints would replace a model that the budget has paid for.
+        return _read(path) if path.exists() or self._task_path(0).exists() else Snapshot()
 
     def after_task(self, task: int) -> Snapshot:
         return _read(self._task_path(task))
@@ -60,7 +63,12 @@ def _write(path: Path, snapshot: Snapshot) -> None:
         "carry": [len(block) for block in snapshot.carry],
     }
     line = json.dumps(header | {"crc32": _checksum(header, blocks)}).encode() + b"\n"
-    write_atomically(path, [line, *blocks])
+    try:
+        write_atomically(path, [line, *blocks])
+    except OSError as error:
+        raise FederationError(
+            f"The checkpoint {path} cannot be written: {error.strerror}. Free some space, then resume."
+        ) from error
 
 
 def _read(path: Path) -> Snapshot:
@@ -73,7 +81,7 @@ def _read(path: Path) -> Snapshot:
         if header.pop("crc32") != _checksum(header, state + carry):
             raise ValueError("wrong checksum")
         return Snapshot(header["exchange"], state, carry, header["bytes_up"], header["bytes_down"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise FederationError(
-            f"The checkpoint {path} is missing or damaged. Restore it, or choose another --out."
+            f"The checkpoint {path} is missing, unreadable or damaged. Restore it, or choose another --out."
         ) from error

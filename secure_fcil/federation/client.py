@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from threading import Event
 
-from secure_fcil.errors import FederationError
+from secure_fcil.errors import FederationError, UploadError
 from secure_fcil.federation.checkpoints import Snapshot
 from secure_fcil.federation.client_store import ClientStore, open_store
 from secure_fcil.federation.program import Program
@@ -90,6 +90,11 @@ class Client:
             raise FederationError(f"The server asks for {current.label}, in which this client has no part.")
         if sent := self._store.upload(index):
             return sent
+        if index < self._store.last_upload():
+            raise FederationError(
+                f"The server asks for {current.label} again, whose budget is spent. It has lost its "
+                "checkpoints: restore them, or choose another --out."
+            )
         before = self._store.local_before(index)
         local = from_blocks(before) if before else {}
         state = {
@@ -99,7 +104,11 @@ class Client:
         with program.computing(index, self._name, side_by_side=len(current.contributors)):
             uploads = program.steps(index).client_step(program.exchanges[index], state, data, local)
         values = {name: value.detach().cpu().numpy() for name, value in uploads.items()}
-        sealed: Iterable[bytes] = self._seal.seal_sums(values, current.layout, index)
+        try:
+            sealed: Iterable[bytes] = self._seal.seal_sums(values, current.layout, index)
+        except UploadError:
+            self._store.commit()  # That an upload was refused shows, so its charge stands.
+            raise
         if (local or before) and (after := to_blocks(local)) != before:
             self._store.keep("local", index, after)
         if self._ledger:

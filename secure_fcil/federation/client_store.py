@@ -38,6 +38,11 @@ class ClientStore:
         """The sealed upload already made for this exchange, if any."""
         return self._blocks("upload", exchange)
 
+    def last_upload(self) -> int:
+        """The last exchange for which an upload is kept, or -1."""
+        query = "SELECT coalesce(max(exchange), -1) FROM blocks WHERE run = ? AND kind = 'upload'"
+        return self.database.execute(query, [self._run]).fetchone()[0]
+
     def local_before(self, exchange: int) -> list[bytes]:
         query = "SELECT max(exchange) FROM blocks WHERE run = ? AND kind = 'local' AND exchange < ?"
         return self._blocks("local", self.database.execute(query, [self._run, exchange]).fetchone()[0])

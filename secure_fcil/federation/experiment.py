@@ -8,17 +8,19 @@ import numpy as np
 from torch import nn
 
 from secure_fcil.config import Config, MethodConfig
+from secure_fcil.data.draws import fingerprints, own_places
 from secure_fcil.data.records import Records
 from secure_fcil.data.scenario import build_curriculum, deal
 from secure_fcil.data.sources import Dataset, load_data
 from secure_fcil.errors import ConfigError
 from secure_fcil.federation.program import Program
+from secure_fcil.federation.rehearsal import rehearse
 from secure_fcil.federation.shard import Shard
 from secure_fcil.methods.interface import Context
 from secure_fcil.methods.registry import method_class, method_settings
-from secure_fcil.models.backbones import Backbone, build_backbone, resolve_device
+from secure_fcil.models.backbones import Backbone, build_backbone, made_up_inputs, resolve_device
 from secure_fcil.models.features import extract_features
-from secure_fcil.privacy.ledger import fingerprints
+from secure_fcil.privacy.dpsgd.preflight import check_frozen
 from secure_fcil.progress import Display
 from secure_fcil.transport.codec import to_blocks
 
@@ -33,11 +35,17 @@ class Experiment:
     notes: tuple[str, ...]
 
     @cached_property
+    def _fingerprints(self) -> list[bytes]:
+        private = self.program.context.private
+        return fingerprints(self.dataset.train, self.dataset.schema.classes) if private else []
+
+    @cached_property
     def hands(self) -> list[list[np.ndarray]]:
         """Positions in the training data, by client and then by task."""
         config = self.program.config
         labels, classes = self.dataset.train.labels, self.dataset.schema.classes
-        return deal(labels, classes, config.tasks, config.split, config.seed)
+        places = own_places(self._fingerprints, "split", config.seed) if self._fingerprints else None
+        return deal(labels, classes, config.tasks, config.split, config.seed, places)
 
     @property
     def public(self) -> list[str]:
@@ -72,12 +80,11 @@ class Experiment:
         # Classes that are in no task need no features.
         used = np.unique(np.concatenate(held))
         inputs = self.inputs(self.dataset.train.subset(used), "training", shown)
-        classes, private = self.dataset.schema.classes, self.program.context.private
         return [
             Shard(
                 inputs.subset(np.searchsorted(used, own)),
                 [np.searchsorted(own, task) for task in hand],
-                fingerprints(self.dataset.train.subset(own), classes) if private else [],
+                [self._fingerprints[position] for position in own] if self._fingerprints else [],
             )
             for own, hand in zip(held, self.hands, strict=True)
         ]
@@ -89,13 +96,16 @@ def prepare(
     """Check everything that can be checked before round one. No features are extracted yet."""
     method_type, settings = method_class(config.method.name), method_settings(config.method)
     device = resolve_device(config.device)
-    dataset = load_data(config.data, seed=config.seed, train=train, test=test)
+    private = config.privacy.epsilon is not None
+    dataset = load_data(config.data, seed=config.seed, train=train, test=test, private=private)
     schema = dataset.schema
     curriculum = build_curriculum(schema.classes, config.tasks, config.split, config.seed)
 
     frozen = config.model.frozen or not method_type.trains_backbone
     model_config = config.model.model_copy(update={"frozen": frozen})
     backbone = build_backbone(model_config, schema, seed=config.seed, module=model)
+    if private and backbone.frozen:
+        check_frozen(backbone.module, made_up_inputs(schema.shape, 4), f"the backbone {backbone.name}")
     notes = []
     if frozen != config.model.frozen and backbone.name in ("mlp", "cnn", "resnet18"):
         notes.append(f"{config.method.name} trains no backbone, so {backbone.name} keeps its random weights.")
@@ -106,7 +116,7 @@ def prepare(
         curriculum=curriculum,
         backbone=Backbone(nn.Flatten(), backbone.features, True, backbone.name) if ahead else backbone,
         input_shape=(backbone.features,) if ahead else schema.shape,
-        private=config.privacy.epsilon is not None,
+        private=private,
         max_records=config.federation.max_records,
         seed=config.seed,
         device=device,
@@ -114,4 +124,6 @@ def prepare(
     method = method_type(settings, context)
     resolved = MethodConfig(name=config.method.name, **method.settings.model_dump())
     program = Program(config.model_copy(update={"method": resolved}), method)
+    if program.budget:
+        rehearse(program, program.budget)
     return Experiment(dataset, backbone, program, tuple(notes))

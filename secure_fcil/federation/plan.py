@@ -136,7 +136,7 @@ def _limits(program: Program) -> list[str]:
     if program.budget:
         limits.append(
             "Each client adds its own full noise, so epsilon holds against the server and all other clients "
-            "together. It covers one row or image in this run, not one person, and not result.json."
+            "together. It covers one row or image in this run, not one person, and not the run's folder."
         )
         return limits
     limits.append(

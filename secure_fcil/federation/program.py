@@ -31,11 +31,7 @@ class Program:
         self.config = config
         self.method = method
         self.context = method.context
-        if config.privacy.dfil is not None:
-            raise PrivacyError(
-                f"privacy.dfil = {config.privacy.dfil} would protect nothing: {config.method.name} releases "
-                'no per-record encodings. Set dfil = "off", and use privacy.epsilon for a formal guarantee.'
-            )
+        _check_protections(config, method)
         self.clients = tuple(f"client-{number}" for number in range(1, config.split.clients + 1))
         self.scaling = Scaling(self.context.schema, config.data.scale, self.context.private)
         self.exchanges = self.scaling.plan()
@@ -116,12 +112,8 @@ class Program:
     def open_carry(self, snapshot: Snapshot, seal: Seal) -> State:
         return from_blocks(seal.open_state(snapshot.carry, snapshot.exchange, "carry"))
 
-    def aggregate(
-        self, index: int, state: State, total: Sequence[np.ndarray], seal: Seal
-    ) -> tuple[list[bytes], list[bytes]]:
-        """The sealed next state and carry. A key holder runs this, or the server if encryption is off."""
+    def next_state(self, index: int, state: State, sums: State) -> State:
         exchange, current = self.exchanges[index], self.rounds[index]
-        sums = {name: torch.from_numpy(value) for name, value in current.layout.decode(total).items()}
         contributors = len(current.contributors)
         noise_std = {
             release.name: self.budget.noise_std(release) * contributors**0.5 if self.budget else 0.0
@@ -135,7 +127,16 @@ class Program:
                     raise UploadError(
                         f"In {current.label}, {name!r} stopped being finite. It was not stored."
                     )
-        state = state | changes
+        return state | changes
+
+    def aggregate(
+        self, index: int, state: State, total: Sequence[np.ndarray], seal: Seal
+    ) -> tuple[list[bytes], list[bytes]]:
+        """The sealed next state and carry. A key holder runs this, or the server if encryption is off."""
+        decoded = self.rounds[index].layout.decode(total)
+        state = self.next_state(
+            index, state, {name: torch.from_numpy(sums) for name, sums in decoded.items()}
+        )
         carry = {name: state.pop(name) for name in self.method.aggregator_only & state.keys()}
         return (
             seal.seal_state(to_blocks(state), index + 1, "state"),
@@ -147,3 +148,18 @@ class Program:
     ) -> tuple[list[bytes], list[bytes]]:
         seal = PlainSeal()
         return self.aggregate(snapshot.exchange, self.open_state(snapshot, seal), total, seal)
+
+
+def _check_protections(config: Config, method: Method[Any]) -> None:
+    privacy = config.privacy
+    asked = {
+        "encryption": (privacy.encryption, "privacy.encryption = false"),
+        "dp": (privacy.epsilon, 'privacy.epsilon = "off"'),
+        "dfil": (privacy.dfil, 'privacy.dfil = "off"'),
+    }
+    for protection, (on, off) in asked.items():
+        if on and protection not in method.protections:
+            raise PrivacyError(
+                f"{config.method.name} has no upload that {protection!r} would protect; it supports "
+                f"{', '.join(sorted(method.protections)) or 'none'}. Set {off}, or choose another method."
+            )

@@ -15,7 +15,7 @@ from secure_fcil.config import Config
 from secure_fcil.errors import ConfigError, FederationError, PrivacyError
 from secure_fcil.federation.checkpoints import Checkpoints
 from secure_fcil.federation.client_store import create_store
-from secure_fcil.files import write_atomically
+from secure_fcil.files import sync_directory, write_atomically
 from secure_fcil.privacy.keys import FederationKey
 from secure_fcil.reporting.result import FILE_NAME as RESULT
 
@@ -121,3 +121,4 @@ def _create_clients(directory: RunDirectory, clients: Sequence[str]) -> None:
     if directory.encrypted:
         FederationKey().save(draft / _KEY)
     draft.rename(directory.path / _CLIENTS)
+    sync_directory(directory.path)

@@ -26,9 +26,9 @@ Aggregate = Callable[[Snapshot, list[Any]], Sealed]
 """(the snapshot that an exchange starts from, its plain total) -> the next state and carry."""
 
 POLL_SECONDS = 10.0
-# After this long without an answer, the same total also goes to another client.
+# After this long without an answer, the same total also goes to another client. The lease then
+# doubles for the rest of the run, since the step may just be slow.
 LEASE_SECONDS = 60.0
-FAREWELL_SECONDS = 60.0
 # An upload is held whole before it counts, so this bounds the server's memory.
 CONCURRENT_UPLOADS = 4
 MAX_STATE_BLOCKS = 8192
@@ -52,6 +52,7 @@ class Server:
         self._joined: set[str] = set()
         self._dismissed: set[str] = set()
         self._failure: str | None = None
+        self._lease = LEASE_SECONDS
         self._open(self._snapshot)
 
     def _open(self, snapshot: Snapshot) -> None:
@@ -85,7 +86,7 @@ class Server:
             with self._changed:
                 self._changed.wait_for(
                     lambda: self._failure or len(self._dismissed) == len(self._charter.clients),
-                    FAREWELL_SECONDS,
+                    2 * self._lease,
                 )
         except BaseException:
             self.stop("The server has stopped.")
@@ -149,8 +150,9 @@ class Server:
             total: Sequence[bytes] = ()
             if kind == KIND_AGGREGATE:
                 carry, total = snapshot.carry, self._offer or ()
+                self._lease *= 2 if self._offered_to else 1
                 self._offered_to.add(client)
-                self._lease_ends = time.monotonic() + LEASE_SECONDS
+                self._lease_ends = time.monotonic() + self._lease
             self.bytes_down += sum(map(len, chain(state, carry, total)))
         work = Work(kind=kind, exchange=snapshot.exchange, state_blocks=len(state), carry_blocks=len(carry))
         return work, chain(state, carry, total, self._dismiss(client) if kind == KIND_DONE else ())

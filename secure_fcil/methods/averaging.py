@@ -6,10 +6,11 @@ whatever the number of records, and fit 30 bits.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import nn
+from pydantic import Field, PositiveInt
+from torch import Tensor
 
 from secure_fcil.config import Section
 from secure_fcil.methods.interface import Context, Exchange, State, Totals
@@ -23,6 +24,8 @@ _UPDATE_BOUND = 256.0
 _DIVERGED = "Training diverged: lower method.learning_rate, or check the data for extreme values."
 _SHARE = "share of records"
 
+Rate = Annotated[float, Field(ge=1e-12, le=1e6)]
+
 
 class TrainingSettings(Section):
     """Keys that start with `dp_` apply under DP, in place of all but rounds and weight_decay."""
@@ -30,13 +33,13 @@ class TrainingSettings(Section):
     rounds: int = Field(5, ge=1, le=10_000)
     epochs: PositiveInt = 2
     batch_size: PositiveInt = 64
-    learning_rate: PositiveFloat | None = None
+    learning_rate: Rate | None = None
     momentum: float = Field(0.9, ge=0, lt=1)
-    weight_decay: NonNegativeFloat = 0.0
+    weight_decay: float = Field(0.0, ge=0, le=1)
     dp_steps: int = Field(16, ge=1, le=10_000)
-    dp_sample_rate: float = Field(0.125, gt=0, le=1)
-    dp_clip_norm: PositiveFloat = 4.0
-    dp_learning_rate: PositiveFloat | None = None
+    dp_sample_rate: float = Field(0.125, ge=1e-6, le=1)
+    dp_clip_norm: Rate = 4.0
+    dp_learning_rate: Rate | None = None
     dp_momentum: float = Field(0.0, ge=0, lt=1)
 
 
@@ -49,8 +52,12 @@ class Pace:
     max_step_noise: float
 
 
-HEAD_PACE = Pace(0.1, 0.2, 0.005)
 NETWORK_PACE = Pace(0.01, 0.15, 0.002)
+
+
+def head_pace(context: Context) -> Pace:
+    """The fewer the classes, the more sharply the softmax curves, and the shorter a stable step is."""
+    return Pace(min(0.1, max(0.003, len(context.schema.classes) / 1000)), 0.2, 0.005)
 
 
 def training(name: str, settings: TrainingSettings, pace: Pace, context: Context, share: float) -> Training:
@@ -96,10 +103,9 @@ def rounds(task: int, shapes: Mapping[str, tuple[int, ...]], release: Training, 
     ]
 
 
-def weighted_update(exchange: Exchange, state: State, model: nn.Module, local: State) -> State:
-    """A round's upload: how `model` differs from the state."""
+def weighted_update(exchange: Exchange, state: State, trained: Mapping[str, Tensor], local: State) -> State:
+    """A round's upload: how the `trained` weights differ from the state."""
     share = min(1.0, float(local["records"]) / max(float(state["records"]), 1.0))
-    trained = model.state_dict()
     update = {name: (trained[name].cpu() - state[name]).mul_(share) for name in _weights(exchange)}
     return update | {_SHARE: torch.tensor(share, dtype=torch.float64)}
 

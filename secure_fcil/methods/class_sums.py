@@ -47,8 +47,8 @@ def class_sum_release(share: float) -> Statistic:
 
 def class_sum_upload(context: Context, task: int, width: int) -> dict[str, Sum]:
     # Weighted rows can be very small, so they get more digits.
-    bits = 64 if context.private else 38
-    return {NAME: context.record_sum(len(context.curriculum.tasks[task]), width + 2, bits=bits)}
+    places = 44 if context.private else 18
+    return {NAME: context.record_sum(len(context.curriculum.tasks[task]), width + 2, places=places)}
 
 
 def sum_by_class(

@@ -32,12 +32,12 @@ class Classifier(nn.Module):
 def initial_weights(context: Context) -> State:
     """A head without rows, and whatever of the backbone training can change."""
     features = UnitFeatures(context)
-    fixed = {name for name, p in features.named_parameters(remove_duplicate=False) if not p.requires_grad}
-    backbone = {
-        f"features.{name}": value.cpu()
-        for name, value in features.state_dict().items()
-        if value.is_floating_point() and name not in fixed and not context.backbone.frozen
-    }
+    trained = {name for name, p in features.named_parameters(remove_duplicate=False) if p.requires_grad}
+    if not (context.private or context.backbone.frozen):
+        # Running statistics are averaged too. They get no noise, so under DP they never leave.
+        trained |= {name for name, buffer in features.named_buffers() if buffer.is_floating_point()}
+    entries = features.state_dict().items()
+    backbone = {f"features.{name}": value.cpu() for name, value in entries if name in trained}
     return backbone | {"head.weight": torch.zeros(0, features.width), "head.bias": torch.zeros(0)}
 
 
@@ -66,4 +66,4 @@ def train_classifier(
         lambda x, y: cross_entropy(model(x), row_of[y], reduction="none"),
         count=float(local["records"]),
     )
-    return weighted_update(exchange, state, model, local)
+    return weighted_update(exchange, state, model.state_dict(), local)

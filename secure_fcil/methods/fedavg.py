@@ -26,7 +26,7 @@ class FedAvg(Method[TrainingSettings]):
 
     @cached_property
     def _training(self) -> Training:
-        pace = averaging.HEAD_PACE if self.context.backbone.frozen else averaging.NETWORK_PACE
+        pace = averaging.head_pace(self.context) if self.context.backbone.frozen else averaging.NETWORK_PACE
         return averaging.training("training", self.settings, pace, self.context, share=0.99)
 
     def initial_state(self) -> State:

@@ -48,7 +48,8 @@ class FedProK(Method[FedProKSettings]):
 
     @cached_property
     def _head_training(self) -> Training:
-        return averaging.training("head", self.settings, averaging.HEAD_PACE, self.context, share=0.59)
+        pace = averaging.head_pace(self.context)
+        return averaging.training("head", self.settings, pace, self.context, share=0.59)
 
     @cached_property
     def _backbone_training(self) -> Training:
@@ -80,7 +81,7 @@ class FedProK(Method[FedProKSettings]):
             return sum_by_class(data, _SUMS, encode, self.context.curriculum.tasks[exchange.task])
         loss = _TranslationLoss(self, exchange.task, state, model)
         data.fit(self._head_training, model.head, loss, count=float(local["records"]), encode=encode)
-        return averaging.weighted_update(exchange, state, model, local)
+        return averaging.weighted_update(exchange, state, model.state_dict(), local)
 
     def aggregate(self, exchange: Exchange, state: State, totals: Totals) -> State:
         if exchange.name == averaging.CENSUS:

@@ -1,5 +1,6 @@
 """What a method is: settings, a plan of exchanges for each task, a client step and an aggregate step."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -67,10 +68,10 @@ class Context:
     seed: int
     device: torch.device
 
-    def record_sum(self, *shape: int, bits: int = 38) -> Sum:
-        """An upload to which each record adds at most 1 in each value."""
-        bound = self.max_records + (_NOISE_HEADROOM if self.private else 0)
-        return Sum(shape, bound * 1.001, bits, hint="Raise federation.max_records.")
+    def record_sum(self, *shape: int, places: int = 18) -> Sum:
+        """An upload to which each record adds at most 1 in each value, kept to `places` binary places."""
+        bound = 1.001 * (self.max_records + (_NOISE_HEADROOM if self.private else 0))
+        return Sum(shape, bound, math.ceil(math.log2(bound)) + places, "Raise federation.max_records.")
 
     def arrived(self, task: int) -> list[int]:
         """The classes seen up to and including `task`, in order of arrival: the rows of a growing head."""

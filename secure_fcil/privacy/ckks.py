@@ -22,6 +22,8 @@ UPLOAD_BYTES = 32_972
 TOTAL_BYTES = 65_659
 # A fresh ciphertext's error in one decoded value: SEAL's deviation of 3.24 times sqrt(DEGREE / 2).
 ERROR_STD = 147
+# The encoder's rounding, sqrt(DEGREE / 24). It is the same for clients that upload the same values.
+ROUNDING_STD = 13.1
 MAX_RESIDUAL = 0.25
 
 Ciphertext = Any
@@ -29,7 +31,8 @@ Ciphertext = Any
 
 def scale_bits(clients: int) -> int:
     """Enough that the error of a total stays eight deviations below MAX_RESIDUAL."""
-    return math.ceil(math.log2(8 * ERROR_STD * math.sqrt(clients) / MAX_RESIDUAL))
+    deviation = math.hypot(ERROR_STD * math.sqrt(clients), ROUNDING_STD * clients)
+    return math.ceil(math.log2(8 * deviation / MAX_RESIDUAL))
 
 
 def digit_bits(clients: int) -> int:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from secure_fcil.data.records import Records
 from secure_fcil.privacy.accounting import History, Mechanism
 from secure_fcil.privacy.calibration import Budget
 
@@ -24,18 +23,6 @@ CREATE TABLE refusals (release TEXT NOT NULL, records INTEGER NOT NULL);
 """
 
 _UNKNOWN = 0
-
-
-def fingerprints(records: Records, classes: Sequence[str]) -> list[bytes]:
-    """A digest of each record's input and class name. Equal records are numbered, so each is its own."""
-    copies: Counter[bytes] = Counter()
-    digests = []
-    for part in records.split():
-        for row, label in zip(part.stored(), part.labels, strict=True):
-            digest = hashlib.sha256(row.tobytes() + classes[label].encode()).digest()
-            copies[digest] += 1
-            digests.append(digest + copies[digest].to_bytes(4))
-    return digests
 
 
 class Ledger:

@@ -44,12 +44,21 @@ def _survivors(
 
     A run that ended instead would show everyone that such a record exists.
     """
-    for x, y in batches:
+    failures: set[str] = set()
+
+    def attempt(x: Tensor, y: Tensor) -> list[tuple[T, Tensor]]:
         try:
-            yield function(x.clone(), y.clone()), y
-        except Exception:
-            if len(x) > 1:
-                yield from _survivors(function, zip(x.split(1), y.split(1), strict=True))
+            return [(function(x.clone(), y.clone()), y)]
+        except Exception as error:
+            if len(x) == 1:
+                failures.add(type(error).__name__)
+                return []
+        return [found for record in zip(x.split(1), y.split(1), strict=True) for found in attempt(*record)]
+
+    for batch in batches:
+        yield from attempt(*batch)
+    if failures:
+        log.warning("Some records were left out, because the model raised %s on them.", ", ".join(failures))
 
 
 class PrivateHandle(Handle):

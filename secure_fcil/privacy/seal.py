@@ -48,8 +48,9 @@ class EncryptedSeal:
 
     def _check_values(self, layout: Layout, exchange: int) -> np.ndarray:
         """A number for each ciphertext. Its total shows a missing, repeated or misplaced upload."""
+        # A large value also makes the encoder's rounding errors as good as random, whatever is beside it.
         stream = hashlib.shake_128(self._binding(exchange, "sum")).digest(4 * ciphertext_count(layout))
-        return np.frombuffer(stream, "<u4").astype(np.int64) % 2**29 + 1
+        return np.frombuffer(stream, "<u4").astype(np.int64) % 2**27 + 2**27
 
     def seal_sums(self, values: Mapping[str, np.ndarray], layout: Layout, exchange: int) -> Iterator[bytes]:
         """Refuse bad values at once; encrypt as the blocks are asked for, which overlaps with sending."""

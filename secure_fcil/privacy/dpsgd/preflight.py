@@ -24,10 +24,11 @@ from secure_fcil.privacy.dpsgd.gradient import (
 from secure_fcil.privacy.dpsgd.independence import check_ignores_others, check_per_example
 from secure_fcil.privacy.dpsgd.tape import Loss, Tape, describe
 
-__all__ = ["check_per_example", "check_training"]
+__all__ = ["check_frozen", "check_per_example", "check_training"]
 
 _CLIP_NORM = 1e-6  # Small enough to clip every record, so that an error in a norm shows in the sum.
 _TOLERANCE = 0.02  # Rounding differs with the batch size, and flips a few ReLUs in any deep network.
+_EXTREME = 1e12
 _ATTEMPTS = 3  # In a small network a flip is rare but large. Unlike a fault, other weights remove it.
 
 
@@ -37,9 +38,7 @@ def check_training(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
     The model must be in the modes in which it will be trained. `x` and `y` are about six made-up records,
     never private ones. The model, its grads and torch's generators are left as they were.
     """
-    for name, layer in model.named_modules():
-        if problem := _layer_problem(layer):
-            raise PrivacyError(f"{describe(name, layer)} {problem}")
+    _check_layers(model)
     with _scratch_weights(model, seed=0):
         _check_forward(model, loss, x, y)
         check_per_example(loss, x, y, "the loss")
@@ -60,6 +59,21 @@ def check_training(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
     )
 
 
+@torch.no_grad()
+def check_frozen(module: nn.Module, x: Tensor, what: str) -> None:
+    """Refuse a frozen module, in eval mode, through which one record could change another's features."""
+    y = torch.arange(len(x))
+    _check_layers(module)
+    _check_stateless(module, lambda x, _: module(x), x, y)
+    check_per_example(lambda x, _: module(x), x, y, what)
+
+
+def _check_layers(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        if problem := _layer_problem(layer):
+            raise PrivacyError(f"{describe(name, layer)} {problem}")
+
+
 def _layer_problem(layer: nn.Module) -> str | None:
     if isinstance(layer, _BatchNorm):
         fix = "Use GroupNorm or LayerNorm, or freeze it and keep it in eval mode with running statistics."
@@ -74,16 +88,24 @@ def _layer_problem(layer: nn.Module) -> str | None:
     return None
 
 
-def _check_forward(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
+def _check_stateless(model: nn.Module, function: Loss, x: Tensor, y: Tensor) -> None:
     before = {name: tensor.detach().clone() for name, tensor in _state(model).items()}
+    # A running maximum or minimum changes only for extreme values.
+    for scale in (1, _EXTREME, -_EXTREME) if x.is_floating_point() else (1,):
+        with fixed_draws(), suppress(Exception):
+            function(x * scale, y.clone())
+        for name, tensor in _state(model).items():
+            if name not in before or not torch.equal(before[name].nan_to_num(), tensor.nan_to_num()):
+                raise PrivacyError(
+                    f"A forward pass changes {name!r}, which would store private data without noise. Make it "
+                    "a constant, or a parameter that only the optimiser changes."
+                )
+
+
+def _check_forward(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
+    _check_stateless(model, loss, x, y)
     with fixed_draws():
         tape = Tape(model, loss, x, y)
-    for name, tensor in _state(model).items():
-        if name not in before or not torch.equal(before[name].nan_to_num(), tensor.nan_to_num()):
-            raise PrivacyError(
-                f"A forward pass changes {name!r}, which would store private data without noise. Make it a "
-                "constant, or a parameter that only the optimiser changes."
-            )
     bypassed = _reached_outside_layers(tape)
     for name, parameter in model.named_parameters():
         if parameter in bypassed:

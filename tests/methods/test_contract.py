@@ -1,0 +1,140 @@
+"""What every registered method must do under every policy."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import secure_fcil
+from secure_fcil.errors import PrivacyError
+from secure_fcil.methods.registry import BUILT_IN, method_class
+from tests.support import assert_same, blobs, config, experiment, final_state, run
+
+every_method = pytest.mark.parametrize("method", BUILT_IN)
+POLICIES = {
+    "none": {"encryption": False},
+    "encryption": {},
+    "dp": {"encryption": False, "epsilon": 8.0},
+    "dp and encryption": {"epsilon": 8.0},
+    "dfil and encryption": {"dfil": 10.0},
+}
+
+
+@every_method
+@pytest.mark.parametrize("policy", POLICIES)
+def test_it_runs_three_unequal_tasks_or_is_refused_up_front(method, policy, tmp_path):
+    settings = config(method, privacy=POLICIES[policy], model={"backbone": "mlp", "width": 32})
+    if any(name in policy and name not in method_class(method).protections for name in ("dp", "dfil")):
+        with pytest.raises(PrivacyError, match=method):
+            run(settings, tmp_path / "run")
+        assert not (tmp_path / "run").exists()
+        return
+    result = run(settings, tmp_path, blobs(per_class=150))
+    assert [len(task) for task in result.tasks] == [3, 1, 2]
+    assert result.accuracy_curve[0] > 0.6
+    assert result.encrypted == ("encryption" in policy)
+    assert 7.9 < result.epsilon <= 8 if "dp" in policy else result.epsilon is None
+    assert not [note for note in result.notes if "cap" in note]
+
+
+@every_method
+def test_grpc_in_process_and_no_encryption_give_the_same_bits(method, tmp_path):
+    common = {"model": {"backbone": "mlp", "width": 16}, "federation__clients_per_round": 2}
+    results = [
+        run(config(method, **common), tmp_path / "grpc", in_process=False),
+        run(config(method, **common), tmp_path / "threads"),
+        run(config(method, privacy__encryption=False, **common), tmp_path / "plain"),
+    ]
+    assert_same(final_state(tmp_path / "grpc"), final_state(tmp_path / "threads"))
+    assert_same(final_state(tmp_path / "grpc"), final_state(tmp_path / "plain"))
+    assert results[0].accuracy_matrix == results[1].accuracy_matrix == results[2].accuracy_matrix
+
+
+@every_method
+@pytest.mark.parametrize("epsilon", ["off", 0.1, 100.0])
+def test_clients_with_five_records_or_none_take_part(method, epsilon):
+    x, y = blobs(per_class=1)
+    settings = config(method, split__clients=4, privacy__epsilon=epsilon, data__classes=list(range(6)))
+    result = run(settings, None, (x[:5], y[:5]))
+    assert sum(sum(client.records) for client in result.clients) == 5
+    assert any(0 in client.records for client in result.clients)
+    assert result.epsilon is None if epsilon == "off" else 0.9 * epsilon < result.epsilon <= epsilon
+
+
+@every_method
+def test_two_runs_with_one_seed_have_different_noise(method, tmp_path):
+    for name in "ab":
+        run(config(method, privacy__epsilon=8.0), tmp_path / name)
+    first, second = final_state(tmp_path / "a"), final_state(tmp_path / "b")
+    trained = [name for name in first if "weight" in name]
+    assert trained
+    assert not any(torch.equal(first[name], second[name]) for name in trained)
+
+
+@every_method
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        {"tasks__order": [1, 2, 1, 3, 1]},
+        {"federation__clients_per_round": 1},
+        {"split__scheme": "asynchronous", "split__clients": 2, "tasks": {"count": 2}},
+    ],
+    ids=["returning", "sampled", "asynchronous"],
+)
+def test_the_planned_epsilon_covers_a_records_whole_life(method, scenario):
+    settings = config(method, privacy__epsilon=3.0, split__beta=100.0, **scenario)
+    planned = secure_fcil.plan(settings, train=blobs(), test=blobs())
+    result = run(settings)
+    assert result.epsilon == pytest.approx(planned.epsilon)
+    assert result.epsilon <= 3
+    assert not result.notes
+
+
+@every_method
+def test_images_work_with_a_convolutional_backbone(method):
+    x, y = blobs(width=64)
+    images = (1 / (1 + np.exp(-x))).reshape(-1, 1, 8, 8), y
+    settings = config(method, model={"backbone": "cnn", "width": 4}, split__scheme="iid")
+    assert run(settings, None, images, images).accuracy_curve[0] > 0.6
+
+
+@pytest.mark.parametrize("method", [name for name in BUILT_IN if method_class(name).trains_backbone])
+def test_batch_norm_is_refused_under_dp_before_round_one(method):
+    model = nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8, affine=False))
+    with pytest.raises(PrivacyError, match=r"BatchNorm1d.*GroupNorm"):
+        experiment(config(method, privacy__epsilon=8.0), model=model)
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+class Peak(nn.Linear):
+    """Remembers the largest value that it has seen, if that is above what made-up records hold."""
+
+    def __init__(self):
+        super().__init__(12, 8)
+        self.register_buffer("peak", torch.tensor(100.0))
+
+    def forward(self, x):
+        self.peak = self.peak.maximum(x.detach().max())
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("method", [name for name in BUILT_IN if "dp" in method_class(name).protections])
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Centred, "other records"),
+        (partial(nn.BatchNorm1d, 12, track_running_stats=False), "BatchNorm1d"),
+        (Peak, "peak"),
+    ],
+    ids=["centred", "batch statistics", "running maximum"],
+)
+def test_a_backbone_that_couples_records_is_refused_under_dp(method, frozen, model, message):
+    with pytest.raises(PrivacyError, match=message):
+        experiment(config(method, privacy__epsilon=8.0, model={"frozen": frozen}), model=model())
