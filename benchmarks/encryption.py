@@ -64,10 +64,10 @@ class SecureFcil:
         for update in updates:
             upload = list(seal.seal_sums({"update": update}, layout, 0))
             total.add(total.check(upload))
-        plain = layout.decode(seal.open_total(total.finish(), layout, 0, len(updates)))["update"]
+        plain = layout.decode(seal.open_total(total.finish(), layout, 0, len(updates)), "update")
         download = seal.seal_state([plain.astype(np.float32).tobytes()], 1, "state")
         for _ in updates:
-            seen = np.frombuffer(seal.open_state(download, 1, "state")[0], np.float32)
+            seen = np.frombuffer(b"".join(seal.open_state(download, 1, "state")), np.float32)
         return seen, sum(map(len, upload))
 
 

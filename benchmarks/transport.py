@@ -113,7 +113,7 @@ def flower_python() -> Path:
     python = folder / "bin" / "python"
     if not (folder / "bin" / "flwr").exists():
         venv.create(folder, with_pip=True, clear=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", FLOWER], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-qq", FLOWER], check=True)
     return python
 
 

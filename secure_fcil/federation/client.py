@@ -7,7 +7,6 @@ from pathlib import Path
 from threading import Event
 
 from secure_fcil.errors import FederationError, UploadError
-from secure_fcil.federation.checkpoints import Snapshot
 from secure_fcil.federation.client_store import ClientStore, open_store
 from secure_fcil.federation.program import Program
 from secure_fcil.federation.shard import Shard
@@ -58,7 +57,7 @@ class Client:
         self._seal = make_seal(member.key, member.run, len(program.clients))
         self._charter = program.charter(member.run, self._seal.key_id)
         self._ledger = Ledger(store.database, program.budget) if program.budget else None
-        self._have, self._state = 0, program.open_state(Snapshot(), self._seal)
+        self._have, self._state = 0, program.initial_state()
 
     def run(self, link: Link) -> State:
         link.join(self._charter.join_request())
@@ -81,8 +80,10 @@ class Client:
         if (work.exchange >= len(self._program.rounds)) != (work.kind == KIND_DONE):
             raise FederationError(f"The server names exchange {work.exchange}, which does not fit the plan.")
         if work.exchange != self._have:
-            snapshot = Snapshot(work.exchange, list(islice(blocks, work.state_blocks)))
-            self._have, self._state = work.exchange, self._program.open_state(snapshot, self._seal)
+            self._state = self._program.open_state(
+                work.exchange, islice(blocks, work.state_blocks), self._seal
+            )
+            self._have = work.exchange
 
     def _contribute(self, index: int) -> Iterable[bytes]:
         program, current = self._program, self._program.rounds[index]
@@ -121,10 +122,10 @@ class Client:
     def _aggregate(self, work: Work, blocks: Iterator[bytes]) -> tuple[Upload, list[bytes]]:
         if not isinstance(self._seal, EncryptedSeal):
             raise FederationError("The server asks this client to decrypt, but encryption is off.")
-        index, current, state = work.exchange, self._program.rounds[work.exchange], self._state
-        if index:
-            carry = list(islice(blocks, work.carry_blocks))
-            state = state | self._program.open_carry(Snapshot(index, carry=carry), self._seal)
+        index, current = work.exchange, self._program.rounds[work.exchange]
+        state = self._state | self._program.open_state(
+            index, islice(blocks, work.carry_blocks), self._seal, "carry"
+        )
         total = self._seal.open_total(blocks, current.layout, index, len(current.contributors))
         shared, carry = self._program.aggregate(index, state, total, self._seal)
         header = Upload(

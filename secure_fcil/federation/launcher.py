@@ -66,7 +66,8 @@ def _run(
         shown.advance("Exchanges", done, len(program.rounds), upcoming)
         closed = sum(past.closes_task is not None for past in program.rounds[:done])
         for task in range(len(scores), closed):
-            state = program.open_state(directory.checkpoints.after_task(task), seal)
+            stored = directory.checkpoints.after_task(task)
+            state = program.open_state(stored.exchange, stored.state, seal)
             scores.append(evaluate(program, task, state, test))
             accuracy = percent(summarise(scores, tasks).last_accuracy)
             classes = len(program.context.arrived(task))

@@ -15,6 +15,13 @@ from secure_fcil.errors import ConfigError, FederationError
 
 _MAIN = "import sys; from secure_fcil.federation.worker import main; main(*sys.argv[1:])"
 _EXIT_SECONDS = 5
+_ENVIRONMENT = {
+    "GRPC_VERBOSITY": "NONE",
+    # Each round allocates the same 1 MiB blocks on other threads. By default glibc keeps a heap for each
+    # thread and hands the pages back in between, which costs a fifth of a large round's time and memory.
+    "GLIBC_TUNABLES": "glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1:"
+    f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}",
+}
 
 
 class Event(NamedTuple):
@@ -61,7 +68,7 @@ def workers(name: str, events: Events, *, pool: bool, preload: Sequence[str] = (
         [sys.executable, "-P", "-c", _MAIN, "pool" if pool else "single", *preload],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={"GRPC_VERBOSITY": "NONE", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        env={**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         # Ctrl-C reaches the parent alone, which ends the others in order.
         start_new_session=True,
     )

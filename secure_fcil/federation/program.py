@@ -2,12 +2,13 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from secure_fcil.config import Config
 from secure_fcil.errors import ConfigError, PrivacyError, UploadError
@@ -101,18 +102,17 @@ class Program:
         threads = self.config.federation.threads or max(1, cores() // side_by_side)
         return reproducible(self.config.seed, *seed, threads=threads, device=self.context.device)
 
-    def open_state(self, snapshot: Snapshot, seal: Seal) -> State:
-        """The state that the snapshot's exchange starts from, with the carry if the snapshot has it."""
-        if snapshot.exchange == 0:
-            with self.computing("initial state"):
-                return self.scaling.initial_state() | self.method.initial_state()
-        state = from_blocks(seal.open_state(snapshot.state, snapshot.exchange, "state"))
-        return state | self.open_carry(snapshot, seal) if snapshot.carry else state
+    def open_state(self, exchange: int, blocks: Iterable[bytes], seal: Seal, part: str = "state") -> State:
+        """The "state" that an exchange starts from, or its "carry", which only the aggregate step reads."""
+        if exchange:
+            return from_blocks(seal.open_state(blocks, exchange, part))
+        return self.initial_state() if part == "state" else {}
 
-    def open_carry(self, snapshot: Snapshot, seal: Seal) -> State:
-        return from_blocks(seal.open_state(snapshot.carry, snapshot.exchange, "carry"))
+    def initial_state(self) -> State:
+        with self.computing("initial state"):
+            return self.scaling.initial_state() | self.method.initial_state()
 
-    def next_state(self, index: int, state: State, sums: State) -> State:
+    def next_state(self, index: int, state: State, sums: Callable[[str], Tensor]) -> State:
         exchange, current = self.exchanges[index], self.rounds[index]
         contributors = len(current.contributors)
         noise_std = {
@@ -133,10 +133,8 @@ class Program:
         self, index: int, state: State, total: Sequence[np.ndarray], seal: Seal
     ) -> tuple[list[bytes], list[bytes]]:
         """The sealed next state and carry. A key holder runs this, or the server if encryption is off."""
-        decoded = self.rounds[index].layout.decode(total)
-        state = self.next_state(
-            index, state, {name: torch.from_numpy(sums) for name, sums in decoded.items()}
-        )
+        layout = self.rounds[index].layout
+        state = self.next_state(index, state, lambda name: torch.from_numpy(layout.decode(total, name)))
         carry = {name: state.pop(name) for name in self.method.aggregator_only & state.keys()}
         return (
             seal.seal_state(to_blocks(state), index + 1, "state"),
@@ -147,7 +145,11 @@ class Program:
         self, snapshot: Snapshot, total: Sequence[np.ndarray]
     ) -> tuple[list[bytes], list[bytes]]:
         seal = PlainSeal()
-        return self.aggregate(snapshot.exchange, self.open_state(snapshot, seal), total, seal)
+        index = snapshot.exchange
+        state = self.open_state(index, snapshot.state, seal) | self.open_state(
+            index, snapshot.carry, seal, "carry"
+        )
+        return self.aggregate(index, state, total, seal)
 
 
 def _check_protections(config: Config, method: Method[Any]) -> None:

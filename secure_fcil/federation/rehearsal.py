@@ -7,13 +7,11 @@ import numpy as np
 import torch
 
 from secure_fcil.data.records import Records
-from secure_fcil.federation.checkpoints import Snapshot
 from secure_fcil.federation.program import Program
 from secure_fcil.federation.shard import Shard
 from secure_fcil.methods.interface import State
 from secure_fcil.privacy.calibration import Budget
 from secure_fcil.privacy.ledger import Ledger
-from secure_fcil.privacy.seal import PlainSeal
 
 # The second task is the first with anything to replay.
 _TASKS = 2
@@ -24,7 +22,7 @@ def rehearse(program: Program, budget: Budget) -> None:
     context, nothing = program.context, np.empty(0, np.int64)
     records = Records.of(np.empty((0, *context.input_shape), np.float32), nothing)
     shard = Shard(records, [nothing] * len(context.curriculum.tasks), [])
-    state, done = program.open_state(Snapshot(), PlainSeal()), set()
+    state, done = program.initial_state(), set()
     local: State = {}
     with closing(sqlite3.connect(":memory:")) as database:
         Ledger.create(database)
@@ -40,4 +38,4 @@ def rehearse(program: Program, budget: Budget) -> None:
                 data = shard.handle(program, index, state, ledger)
                 uploads = program.method.client_step(exchange, state, data, local)
             sums = {name: value.detach().to("cpu", torch.float64) for name, value in uploads.items()}
-            state = program.next_state(index, state, sums)
+            state = program.next_state(index, state, sums.__getitem__)

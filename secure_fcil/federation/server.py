@@ -10,6 +10,7 @@ from secure_fcil.errors import FederationError, UploadError
 from secure_fcil.federation.charter import Charter, Round
 from secure_fcil.federation.checkpoints import Checkpoints, Snapshot
 from secure_fcil.privacy.totals import EncryptedTotal, PlainTotal, RunningTotal, counted
+from secure_fcil.transport.framing import MAX_STATE_BLOCKS
 from secure_fcil.transport.v1.federation_pb2 import (
     KIND_AGGREGATE,
     KIND_CONTRIBUTE,
@@ -30,8 +31,7 @@ POLL_SECONDS = 10.0
 # doubles for the rest of the run, since the step may just be slow.
 LEASE_SECONDS = 60.0
 # An upload is held whole before it counts, so this bounds the server's memory.
-CONCURRENT_UPLOADS = 4
-MAX_STATE_BLOCKS = 8192
+CONCURRENT_UPLOADS = 2
 
 
 class Server:
@@ -222,5 +222,7 @@ def _whole_state(upload: Upload, blocks: Iterable[bytes]) -> list[bytes]:
     if not (upload.state_blocks and upload.carry_blocks):
         raise UploadError("The new state is empty.")
     if upload.state_blocks + upload.carry_blocks > MAX_STATE_BLOCKS:
-        raise UploadError(f"The new state is larger than the limit of {MAX_STATE_BLOCKS} MiB.")
+        raise UploadError(
+            f"The new state is larger than the limit of {MAX_STATE_BLOCKS} blocks of up to 1 MiB."
+        )
     return list(counted(blocks, upload.state_blocks + upload.carry_blocks))

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
@@ -44,12 +44,13 @@ class Exchange:
 class Totals:
     """An exchange's float64 totals, and the deviation of the DP noise in each value of each statistic."""
 
-    sums: Mapping[str, Tensor]
+    read: Callable[[str], Tensor]
     contributors: int
     noise_std: Mapping[str, float]
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.sums[name]
+        """Decoded on each call, so that a large model's totals are never all in memory as floats."""
+        return self.read(name)
 
 
 @dataclass(frozen=True)

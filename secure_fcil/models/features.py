@@ -70,7 +70,15 @@ def _key(module: nn.Module, records: Records) -> str:
     digest = hashlib.sha256(f"{module!r} {len(records)}".encode())
     for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(
+            tensor.detach()
+            .cpu()
+            .contiguous()
+            .as_strided([tensor.numel()], [1])
+            .view(torch.uint8)
+            .numpy()
+            .data
+        )
     for part in records.split():
         # Stored pixels are a quarter of the size of what `read` makes of them.
         inputs = np.ascontiguousarray(part.read()[0].numpy() if part.transform else part.stored())

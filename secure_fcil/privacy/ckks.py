@@ -1,13 +1,14 @@
 """Addition-only CKKS on TenSEAL's SEAL bindings, for whole numbers. docs/encryption.md derives the figures.
 
-One parameter set: degree 4096 and a single 60-bit prime, which SEAL accepts at 128-bit security (the
-limit is 109 bits). Both halves of each complex slot hold a value, and uploads are seeded ciphertexts.
+One parameter set: degree 8192 and a single 60-bit prime, which SEAL accepts at 128-bit security (the
+limit is 218 bits). Both halves of each complex slot hold a value, and uploads are seeded ciphertexts.
 """
 
 import math
 import os
 import tempfile
 import weakref
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,14 @@ import tenseal.sealapi as seal
 
 from secure_fcil.errors import UploadError
 
-DEGREE = 4096
+DEGREE = 8192
 PRIME_BITS = 60
-UPLOAD_BYTES = 32_972
-TOTAL_BYTES = 65_659
-# A fresh ciphertext's error in one decoded value: SEAL's deviation of 3.24 times sqrt(DEGREE / 2).
-ERROR_STD = 147
-# The encoder's rounding, sqrt(DEGREE / 24). It is the same for clients that upload the same values.
-ROUNDING_STD = 13.1
+UPLOAD_BYTES = 65_740
+TOTAL_BYTES = 131_200
+# A fresh ciphertext's error in one decoded value, from SEAL's deviation in each coefficient.
+ERROR_STD = 3.24 * math.sqrt(DEGREE / 2)
+# The encoder's rounding. It is the same for clients that upload the same values.
+ROUNDING_STD = math.sqrt(DEGREE / 24)
 MAX_RESIDUAL = 0.25
 
 Ciphertext = Any
@@ -51,6 +52,12 @@ def _context(random_source: Any = None) -> Any:
     if not context.parameters_set():
         raise UploadError(f"SEAL refuses the CKKS parameters: {context.parameters_error_message()}")
     return context
+
+
+@cache
+def _shared_context() -> Any:
+    """Making one costs as much as a dozen ciphertexts. It is read-only and holds no key or seed."""
+    return _context()
 
 
 class _Scratch:
@@ -82,7 +89,7 @@ class Adder:
 
     def __init__(self, clients: int) -> None:
         self.scale = 2.0 ** scale_bits(clients)
-        self.context = _context()
+        self.context = _shared_context()
         self._parameters_id = self.context.first_parms_id()
         self._evaluator = seal.Evaluator(self.context)
         self._scratch = _Scratch()

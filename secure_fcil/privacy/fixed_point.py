@@ -1,7 +1,7 @@
 """Sums as integers with a public range, so that a total is the same in any order, encrypted or not."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -102,16 +102,24 @@ class Layout:
             digits = np.rint(scaled)
             yield digits
 
-    def decode(self, totals: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
-        """The float64 totals, from the total of each piece."""
-        flat = {name: np.empty(declared.size) for name, declared in self.sums.items()}
-        for piece, integers in zip(self.pieces, totals, strict=True):
-            run = flat[piece.name][piece.start : piece.start + piece.size]
+    def decode(self, totals: Sequence[np.ndarray], name: str) -> np.ndarray:
+        """One sum's float64 total, from the total of each piece."""
+        flat = np.empty(self.sums[name].size)
+        for index in self._pieces_of[name]:
+            piece = self.pieces[index]
+            run = flat[piece.start : piece.start + piece.size]
             if piece.leading:
-                np.multiply(integers, 2.0**piece.exponent, out=run)
+                np.multiply(totals[index], 2.0**piece.exponent, out=run)
             else:
-                run += integers * 2.0**piece.exponent
-        return {name: run.reshape(self.sums[name].shape) for name, run in flat.items()}
+                run += totals[index] * 2.0**piece.exponent
+        return flat.reshape(self.sums[name].shape)
+
+    @cached_property
+    def _pieces_of(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {name: [] for name in self.sums}
+        for index, piece in enumerate(self.pieces):
+            positions[piece.name].append(index)
+        return positions
 
 
 def _check(name: str, value: np.ndarray, declared: Sum) -> None:

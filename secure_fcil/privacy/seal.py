@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -30,7 +30,7 @@ class PlainSeal:
     def seal_state(self, blocks: Iterable[bytes], exchange: int, part: str) -> list[bytes]:
         return list(blocks)
 
-    def open_state(self, blocks: Sequence[bytes], exchange: int, part: str) -> Sequence[bytes]:
+    def open_state(self, blocks: Iterable[bytes], exchange: int, part: str) -> Iterable[bytes]:
         return blocks
 
 
@@ -92,9 +92,10 @@ class EncryptedSeal:
         encryptor.finalize()
         return [_STATE_VERSION + nonce + encryptor.tag, *body]
 
-    def open_state(self, blocks: Sequence[bytes], exchange: int, part: str) -> Sequence[bytes]:
+    def open_state(self, blocks: Iterable[bytes], exchange: int, part: str) -> Iterable[bytes]:
+        body = iter(blocks)
+        head = next(body, b"")
         try:
-            head, *body = blocks
             version, nonce, tag = head[:1], head[1 : 1 + _NONCE_BYTES], head[1 + _NONCE_BYTES :]
             if version != _STATE_VERSION:
                 raise ValueError("unknown version")

@@ -54,7 +54,9 @@ class PlainTotal:
 
     def add(self, upload: list[np.ndarray]) -> None:
         if not self._total:
-            self._total = [term.astype(np.int64) for term in upload]
+            # One allocation, which NumPy backs with huge pages.
+            whole = np.concatenate(upload, dtype=np.int64)
+            self._total = np.split(whole, np.cumsum([len(term) for term in upload[:-1]], dtype=np.int64))
             return
         for total, term in zip(self._total, upload, strict=True):
             total += term

@@ -8,6 +8,7 @@ from secure_fcil.errors import UploadError
 from secure_fcil.transport.v1.federation_pb2 import UploadFrame, WorkFrame
 
 FRAME_BYTES = 2**20
+MAX_STATE_BLOCKS = 8192
 
 Frame = TypeVar("Frame", WorkFrame, UploadFrame)
 

@@ -63,7 +63,7 @@ class Federation:
         bob.push(HEADER, TWOS)
         work, blocks = ann.pull(PullRequest())
         assert work.kind == KIND_AGGREGATE
-        assert (LAYOUT.decode(SEAL.open_total(blocks, LAYOUT, 0, 2))["a"] == 3).all()
+        assert (LAYOUT.decode(SEAL.open_total(blocks, LAYOUT, 0, 2), "a") == 3).all()
 
 
 @pytest.fixture

@@ -9,12 +9,10 @@ import sqlite3
 import pytest
 import torch
 
-from secure_fcil.federation.checkpoints import Snapshot
 from secure_fcil.federation.program import Program
 from secure_fcil.methods.fedavg import FedAvg
 from secure_fcil.methods.registry import BUILT_IN, method_class
 from secure_fcil.privacy.ledger import Ledger
-from secure_fcil.privacy.seal import PlainSeal
 from secure_fcil.progress import Display
 from tests.support import blobs, config, experiment
 
@@ -55,7 +53,7 @@ def uploads(settings, train, method_type=None):
     Ledger.create(database := sqlite3.connect(":memory:"))
     ledger, state, local, sent = (
         Ledger(database, program.budget),
-        program.open_state(Snapshot(), PlainSeal()),
+        program.initial_state(),
         {},
         [],
     )
@@ -64,7 +62,8 @@ def uploads(settings, train, method_type=None):
             data = FixedResults(shard.handle(program, index, state, ledger))
             values = program.method.client_step(exchange, state, data, local)
             sent.append({name: value.detach().numpy().tobytes() for name, value in values.items()})
-        state = program.next_state(index, state, {name: v.detach().double() for name, v in values.items()})
+        sums = {name: value.detach().double() for name, value in values.items()}
+        state = program.next_state(index, state, sums.__getitem__)
     return sent
 
 

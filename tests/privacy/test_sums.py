@@ -19,11 +19,15 @@ def layout_of(clients, **sums):
     return Layout(sums, ckks.digit_bits(clients))
 
 
+def decoded(layout, total):
+    return {name: layout.decode(total, name) for name in layout.sums}
+
+
 def plain_total(layout, uploads):
     total = PlainTotal(layout)
     for values in uploads:
         total.add(total.check(PlainSeal().seal_sums(values, layout, 0)))
-    return layout.decode(total.finish())
+    return decoded(layout, total.finish())
 
 
 def added(layout, clients, sealed):
@@ -36,13 +40,13 @@ def added(layout, clients, sealed):
 def encrypted_total(layout, uploads):
     seal = EncryptedSeal(KEY, "run", len(uploads))
     blocks = added(layout, len(uploads), (seal.seal_sums(values, layout, 0) for values in uploads))
-    return layout.decode(seal.open_total(blocks, layout, 0, len(uploads)))
+    return decoded(layout, seal.open_total(blocks, layout, 0, len(uploads)))
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     clients=st.integers(1, 7),
-    size=st.sampled_from([1, 4094, 4095, 4096, 9000]),
+    size=st.sampled_from([1, 8184, 8185, 8186, 20_000]),
     bits=st.sampled_from([8, 30, 38, 64]),
     bound=st.sampled_from([1e-3, 1.0, 300.0, 1e9]),
     dtype=st.sampled_from([np.float32, np.float64]),
@@ -73,15 +77,15 @@ def test_a_sum_longer_than_a_piece_keeps_its_order():
     ("clients", "pattern"), [*product([1, 10, 50], [[0], [1], [-1], [1, -1], [1, 1, -1, -1]]), (1000, [1])]
 )
 def test_the_largest_values_from_every_client_do_not_wrap_around(clients, pattern):
-    values = np.resize(np.array(pattern, float), 4095)
+    values = np.resize(np.array(pattern, float), 8191)
     layout = layout_of(clients, a=Sum(values.shape, 1.0, bits=ckks.digit_bits(clients)))
     assert np.array_equal(encrypted_total(layout, [{"a": values}] * clients)["a"], clients * values)
 
 
 def test_an_upload_takes_at_most_8_3_bytes_a_value_and_never_repeats():
-    layout, values = layout_of(5, a=Sum((40_950,), 1.0)), {"a": np.zeros(40_950)}
+    layout, values = layout_of(5, a=Sum((81_910,), 1.0)), {"a": np.zeros(81_910)}
     first, second = (list(EncryptedSeal(KEY, "run", 5).seal_sums(values, layout, 0)) for _ in range(2))
-    assert sum(map(len, first)) / 40_950 <= 8.3
+    assert sum(map(len, first)) / 81_910 <= 8.3
     assert len({*first, *second}) == 20
 
 
@@ -102,13 +106,13 @@ def test_bad_values_are_refused_before_a_byte_is_made(seal, values, message):
 
 
 class TestBadCiphertexts:
-    layout = layout_of(2, a=Sum((5000,), 1.0))
+    layout = layout_of(2, a=Sum((10_000,), 1.0))
     seal = EncryptedSeal(KEY, "run", 2)
 
     def upload(self, seal=seal, exchange=0):
-        return list(seal.seal_sums({"a": np.ones(5000)}, self.layout, exchange))
+        return list(seal.seal_sums({"a": np.ones(10_000)}, self.layout, exchange))
 
-    @pytest.mark.parametrize("length", [0, 3, 16, 100, 20_000, 32_900])
+    @pytest.mark.parametrize("length", [0, 3, 16, 100, 20_000, 65_600])
     def test_a_truncated_one_is_refused(self, length):
         first, second = self.upload()
         with pytest.raises(UploadError, match="truncated"):
@@ -116,7 +120,9 @@ class TestBadCiphertexts:
 
     def test_plaintext_is_refused(self):
         with pytest.raises(UploadError, match="no ciphertext"):
-            EncryptedTotal(self.layout, 2).check(PlainSeal().seal_sums({"a": np.ones(5000)}, self.layout, 0))
+            EncryptedTotal(self.layout, 2).check(
+                PlainSeal().seal_sums({"a": np.ones(10_000)}, self.layout, 0)
+            )
 
     @pytest.mark.parametrize(("count", "message"), [(1, "cut off"), (3, "more than")])
     def test_the_wrong_number_is_refused(self, count, message):
