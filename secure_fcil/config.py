@@ -24,6 +24,7 @@ def _off_as_none(value: Any) -> Any:
 
 
 Name = Annotated[str, BeforeValidator(_whole_number_as_text), Field(min_length=1)]
+Dfil = Annotated[float, Field(ge=1e-9, le=1e9)]
 Off = BeforeValidator(_off_as_none)
 
 
@@ -97,7 +98,14 @@ class PrivacyConfig(Section):
     epsilon: Annotated[Annotated[float, Field(ge=0.01, le=1000)] | None, Off] = None
     delta: float = Field(1e-5, ge=1e-10, le=0.01)
     public_counts: bool = False
-    dfil: Annotated[PositiveFloat | None, Off] = None
+    dfil: Annotated[Dfil | None, Off] = None
+    dfil_by_client: dict[str, Dfil] = {}
+    dfil_scope: Literal["run", "release"] = "run"
+    dfil_statistic: Literal["max", "mean"] = "max"
+
+    @property
+    def uses_dfil(self) -> bool:
+        return self.dfil is not None or bool(self.dfil_by_client)
 
 
 class FederationConfig(Section):

@@ -29,9 +29,10 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     _print(table)
 
 
-def _guarantees(run: "Plan | Result") -> str:
+def _guarantees(run: "Plan | Result", dfil: float | None) -> str:
     privacy = "off" if run.epsilon is None else f"epsilon {spent(run.epsilon)} at delta {run.delta:g}"
-    return f"Encryption: {'on' if run.encrypted else 'off'}. Differential privacy: {privacy}."
+    total = "off" if dfil is None else f"{spent(dfil)} for a record in all"
+    return f"Encryption: {'on' if run.encrypted else 'off'}. Differential privacy: {privacy}. dFIL: {total}."
 
 
 def _contents(names: Sequence[str]) -> str:
@@ -44,12 +45,21 @@ def show_plan(plan: "Plan") -> None:
     _print(
         f"{plan.method}: {counted(plan.clients, 'client')}, {classes} in {counted(len(plan.tasks), 'task')}."
     )
-    _print(_guarantees(plan), "dFIL: not used.")
-    _print("\nWhat leaves each client, as terms of a sum:")
+    _print(_guarantees(plan, plan.dfil))
+    if plan.dfil_releases:
+        _print(f"Its dFIL is shared equally among {counted(plan.dfil_releases, 'release')}.")
+    _print("\nWhat leaves each client:")
     _table(
         ["Exchange", "Contents", "Times", "Values", "Size", "Protected by"],
         (
-            [u.exchange, _contents(u.contents), str(u.times), f"{u.values:,}", size(u.size), u.protection]
+            [
+                u.exchange,
+                _contents(u.contents),
+                str(u.times),
+                f"{u.values:,}",
+                size(u.size) + " a record" * u.per_record,
+                u.protection,
+            ]
             for u in plan.uploads
         ),
     )
@@ -86,7 +96,7 @@ def show_result(result: "Result") -> None:
         f"Last accuracy {percent(result.last_accuracy)}, average {percent(result.average_accuracy)}, "
         f"forgetting {percent(result.forgetting)}."
     )
-    _print(_guarantees(result))
+    _print(_guarantees(result, result.dfil_spent))
     _print(f"{size(result.bytes_up)} up, {size(result.bytes_down)} down, {duration(result.seconds)}.")
     for note in result.notes:
         _print(f"Note: {note}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from secure_fcil.errors import FederationError
 from secure_fcil.privacy.fixed_point import Layout
+from secure_fcil.privacy.rows import RowsLayout
 from secure_fcil.transport.v1.federation_pb2 import JoinRequest
 
 
@@ -13,7 +14,7 @@ class Round:
     """An exchange as the server sees it. `closes_task` is set on the last one of each task."""
 
     label: str
-    layout: Layout
+    layout: Layout | RowsLayout
     contributors: frozenset[str]
     closes_task: int | None
 

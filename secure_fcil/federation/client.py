@@ -6,13 +6,15 @@ from itertools import islice
 from pathlib import Path
 from threading import Event
 
+import numpy as np
+
 from secure_fcil.errors import FederationError, UploadError
 from secure_fcil.federation.client_store import ClientStore, open_store
 from secure_fcil.federation.program import Program
-from secure_fcil.federation.shard import Shard
+from secure_fcil.federation.shard import Shard, Steward
 from secure_fcil.methods.interface import State
+from secure_fcil.privacy.fixed_point import Layout
 from secure_fcil.privacy.keys import FederationKey
-from secure_fcil.privacy.ledger import Ledger
 from secure_fcil.privacy.seal import EncryptedSeal, make_seal
 from secure_fcil.transport.codec import from_blocks, to_blocks
 from secure_fcil.transport.link import Link
@@ -51,12 +53,10 @@ class Client:
             raise FederationError("A client needs the federation key if, and only if, encryption is on.")
         self._name = member.name
         self._program = program
-        self._shard = member.shard
         self._store = store
-        self._stopped = stopped
         self._seal = make_seal(member.key, member.run, len(program.clients))
         self._charter = program.charter(member.run, self._seal.key_id)
-        self._ledger = Ledger(store.database, program.budget) if program.budget else None
+        self._steward = Steward(program, member.name, member.shard, store.database, stopped)
         self._have, self._state = 0, program.initial_state()
 
     def run(self, link: Link) -> State:
@@ -101,28 +101,36 @@ class Client:
         state = {
             name: value for name, value in self._state.items() if name not in program.method.aggregator_only
         }
-        data = self._shard.handle(program, index, state, self._ledger, self._stopped)
+        data = self._steward.handle(index, state)
         with program.computing(index, self._name, side_by_side=len(current.contributors)):
             uploads = program.steps(index).client_step(program.exchanges[index], state, data, local)
         values = {name: value.detach().cpu().numpy() for name, value in uploads.items()}
         try:
-            sealed: Iterable[bytes] = self._seal.seal_sums(values, current.layout, index)
+            sealed = self._sealed(values, index)
         except UploadError:
             self._store.commit()  # That an upload was refused shows, so its charge stands.
             raise
         if (local or before) and (after := to_blocks(local)) != before:
             self._store.keep("local", index, after)
-        if self._ledger:
+            if program.method.personalised:
+                self._store.keep_personal(program.exchanges[index].task, after)
+        if self._steward.adds_noise:
             # The charge and the noised upload become durable together, before a byte leaves.
             sealed = list(sealed)
             self._store.keep("upload", index, sealed)
         self._store.commit()
         return sealed
 
+    def _sealed(self, values: dict[str, np.ndarray], index: int) -> Iterable[bytes]:
+        layout = self._program.rounds[index].layout
+        return (
+            self._seal.seal_sums(values, layout, index) if isinstance(layout, Layout) else layout.seal(values)
+        )
+
     def _aggregate(self, work: Work, blocks: Iterator[bytes]) -> tuple[Upload, list[bytes]]:
-        if not isinstance(self._seal, EncryptedSeal):
-            raise FederationError("The server asks this client to decrypt, but encryption is off.")
         index, current = work.exchange, self._program.rounds[work.exchange]
+        if not (isinstance(self._seal, EncryptedSeal) and isinstance(current.layout, Layout)):
+            raise FederationError("The server asks this client to decrypt, but encryption is off.")
         state = self._state | self._program.open_state(
             index, islice(blocks, work.carry_blocks), self._seal, "carry"
         )

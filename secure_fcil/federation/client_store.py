@@ -44,8 +44,14 @@ class ClientStore:
         return self.database.execute(query, [self._run]).fetchone()[0]
 
     def local_before(self, exchange: int) -> list[bytes]:
-        query = "SELECT max(exchange) FROM blocks WHERE run = ? AND kind = 'local' AND exchange < ?"
-        return self._blocks("local", self.database.execute(query, [self._run, exchange]).fetchone()[0])
+        return self._before("local", exchange)
+
+    def personal_after(self, task: int) -> list[bytes]:
+        return self._before("personal", task + 1)
+
+    def _before(self, kind: str, end: int) -> list[bytes]:
+        query = "SELECT max(exchange) FROM blocks WHERE run = ? AND kind = ? AND exchange < ?"
+        return self._blocks(kind, self.database.execute(query, [self._run, kind, end]).fetchone()[0])
 
     def _blocks(self, kind: str, exchange: int | None) -> list[bytes]:
         query = "SELECT data FROM blocks WHERE run = ? AND kind = ? AND exchange = ? ORDER BY position"
@@ -59,7 +65,16 @@ class ClientStore:
             "(SELECT max(exchange) FROM blocks WHERE run = :run AND kind = :kind AND exchange < :exchange)",
             scope,
         )
-        rows = ((*scope.values(), position, block) for position, block in enumerate(blocks))
+        self._insert(kind, exchange, blocks)
+
+    def keep_personal(self, task: int, blocks: Iterable[bytes]) -> None:
+        """Store the local state as the client's own model of a task, so that it can be scored later."""
+        query = "DELETE FROM blocks WHERE run = ? AND kind = 'personal' AND exchange = ?"
+        self.database.execute(query, [self._run, task])
+        self._insert("personal", task, blocks)
+
+    def _insert(self, kind: str, exchange: int, blocks: Iterable[bytes]) -> None:
+        rows = ((self._run, kind, exchange, position, block) for position, block in enumerate(blocks))
         self.database.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?, ?)", rows)
 
     def commit(self) -> None:

@@ -20,6 +20,7 @@ from secure_fcil.methods.interface import Context
 from secure_fcil.methods.registry import method_class, method_settings
 from secure_fcil.models.backbones import Backbone, build_backbone, made_up_inputs, resolve_device
 from secure_fcil.models.features import extract_features
+from secure_fcil.models.pretrained import make_smooth
 from secure_fcil.privacy.dpsgd.preflight import check_frozen
 from secure_fcil.progress import Display
 from secure_fcil.transport.codec import to_blocks
@@ -27,24 +28,25 @@ from secure_fcil.transport.codec import to_blocks
 
 @dataclass(frozen=True)
 class Experiment:
-    """`backbone` is the configured one. The program's passes its features on if they are extracted ahead."""
+    """`backbone` is the configured one, and `ahead` the part of it that is run once, before the rounds."""
 
     dataset: Dataset
     backbone: Backbone
+    ahead: Backbone | None
     program: Program
     notes: tuple[str, ...]
 
     @cached_property
     def _fingerprints(self) -> list[bytes]:
-        private = self.program.context.private
-        return fingerprints(self.dataset.train, self.dataset.schema.classes) if private else []
+        charged = self.program.context.private or self.program.config.privacy.uses_dfil
+        return fingerprints(self.dataset.train, self.dataset.schema.classes) if charged else []
 
     @cached_property
     def hands(self) -> list[list[np.ndarray]]:
         """Positions in the training data, by client and then by task."""
         config = self.program.config
         labels, classes = self.dataset.train.labels, self.dataset.schema.classes
-        places = own_places(self._fingerprints, "split", config.seed) if self._fingerprints else None
+        places = own_places(self._fingerprints, "split", config.seed) if self.program.budget else None
         return deal(labels, classes, config.tasks, config.split, config.seed, places)
 
     @property
@@ -65,10 +67,10 @@ class Experiment:
 
     def inputs(self, records: Records, what: str, shown: Display) -> Records:
         """The records as the program's backbone takes them."""
-        if self.program.context.backbone is self.backbone:
+        if self.ahead is None:
             return records
         report = partial(shown.advance, f"Features of the {what} data")
-        return extract_features(self.backbone, records, self.program.context.device, report)
+        return extract_features(self.ahead, records, self.program.context.device, report)
 
     def shards(self, shown: Display) -> list[Shard]:
         held = [np.unique(np.concatenate(hand)) for hand in self.hands]
@@ -109,13 +111,18 @@ def prepare(
     notes = []
     if frozen != config.model.frozen and backbone.name in ("mlp", "cnn", "resnet18"):
         notes.append(f"{config.method.name} trains no backbone, so {backbone.name} keeps its random weights.")
-    # A table's inputs are known only once its columns have been standardised.
-    ahead = backbone.frozen and backbone.name != "identity" and schema.kind != "table"
+    if config.privacy.uses_dfil:
+        make_smooth(backbone.module, schema.shape)
+    # A table's inputs are known only once its columns are standardised, and dFIL differentiates the backbone.
+    whole = schema.kind == "table" or config.privacy.uses_dfil
+    ahead, rest = (None if whole else method_type.divide(settings, backbone, schema)) or (None, backbone)
     context = Context(
         schema=schema,
         curriculum=curriculum,
-        backbone=Backbone(nn.Flatten(), backbone.features, True, backbone.name) if ahead else backbone,
-        input_shape=(backbone.features,) if ahead else schema.shape,
+        backbone=rest,
+        input_shape=(ahead.features,) if ahead else schema.shape,
+        clients=config.split.clients,
+        encrypted=config.privacy.encryption,
         private=private,
         max_records=config.federation.max_records,
         seed=config.seed,
@@ -124,6 +131,8 @@ def prepare(
     method = method_type(settings, context)
     resolved = MethodConfig(name=config.method.name, **method.settings.model_dump())
     program = Program(config.model_copy(update={"method": resolved}), method)
+    if config.privacy.encryption != program.config.privacy.encryption:
+        notes.append(f"{config.method.name} uploads no sums, so nothing is encrypted beyond TLS.")
     if program.budget:
-        rehearse(program, program.budget)
-    return Experiment(dataset, backbone, program, tuple(notes))
+        rehearse(program)
+    return Experiment(dataset, backbone, ahead, program, tuple(notes))

@@ -10,18 +10,24 @@ from secure_fcil.federation.program import Program
 from secure_fcil.privacy import ckks
 from secure_fcil.privacy.accounting import epsilon_of
 from secure_fcil.privacy.calibration import Budget, history_of
+from secure_fcil.privacy.fixed_point import Layout
 from secure_fcil.privacy.releases import Count, PrivateSgd, Release, Statistic
+from secure_fcil.privacy.rows import RowsLayout
 from secure_fcil.privacy.totals import ciphertext_count
 
 
 class PlannedUpload(BaseModel):
-    """One kind of exchange. `values` and `size` (in bytes) are one client's, in the largest of them."""
+    """One kind of exchange. `values` and `size` (in bytes) are one client's, in the largest of them.
+
+    With `per_record`, they are for each record that it sends.
+    """
 
     exchange: str
     contents: list[str]
     times: int
     values: int
     size: int
+    per_record: bool
     protection: str
 
 
@@ -38,7 +44,10 @@ class PlannedRelease(BaseModel):
 
 
 class Plan(BaseModel):
-    """`epsilon` is what the costliest record will have spent. `bytes_up` counts all clients' uploads."""
+    """`epsilon` is what the costliest record will have spent. `bytes_up` counts all clients' sums.
+
+    `dfil` is the largest cap on a record's total, and `dfil_releases` the most releases that share it.
+    """
 
     method: str
     clients: int
@@ -46,6 +55,8 @@ class Plan(BaseModel):
     encrypted: bool
     epsilon: float | None
     delta: float | None
+    dfil: float | None
+    dfil_releases: int
     uploads: list[PlannedUpload]
     releases: list[PlannedRelease]
     bytes_up: int
@@ -56,6 +67,8 @@ class Plan(BaseModel):
 def make_plan(experiment: Experiment) -> Plan:
     program = experiment.program
     context, budget = program.context, program.budget
+    fisher = [found for client in program.clients if (found := program.fisher_budget(client))]
+    sums = [current for current in program.rounds if isinstance(current.layout, Layout)]
     return Plan(
         method=program.config.method.name,
         clients=len(program.clients),
@@ -63,15 +76,19 @@ def make_plan(experiment: Experiment) -> Plan:
         encrypted=program.config.privacy.encryption,
         epsilon=max((spent for _, spent in budget.planned), default=0.0) if budget else None,
         delta=budget.delta if budget else None,
+        dfil=max(own.cap for own in fisher) if len(fisher) == len(program.clients) else None,
+        dfil_releases=fisher[0].releases if fisher else 0,
         uploads=_uploads(program),
         releases=_releases(program, budget) if budget else [],
-        bytes_up=sum(_size(program, current) * len(current.contributors) for current in program.rounds),
+        bytes_up=sum(_size(program, current) * len(current.contributors) for current in sums),
         public=experiment.public,
         limits=[*_limits(program), *experiment.notes],
     )
 
 
 def _size(program: Program, current: Round) -> int:
+    if isinstance(current.layout, RowsLayout):
+        return current.layout.row_bytes
     if program.config.privacy.encryption:
         return ciphertext_count(current.layout) * ckks.UPLOAD_BYTES
     return sum(piece.size * piece.dtype.itemsize for piece in current.layout.pieces)
@@ -84,10 +101,11 @@ def _uploads(program: Program) -> list[PlannedUpload]:
         kinds.setdefault(exchange.name.partition(",")[0], []).append(index)
     uploads = []
     for kind, indices in kinds.items():
-        index = max(indices, key=lambda index: program.rounds[index].layout.size)
+        index = max(indices, key=lambda index: _size(program, program.rounds[index]))
         exchange = program.exchanges[index]
         exact = privacy.public_counts and all(isinstance(release, Count) for release in exchange.reads)
         layers = {"TLS": True, "encryption": privacy.encryption, "DP": program.budget and not exact}
+        layers["dFIL"] = exchange.sends_rows and privacy.dfil is not None
         uploads.append(
             PlannedUpload(
                 exchange=kind,
@@ -95,6 +113,7 @@ def _uploads(program: Program) -> list[PlannedUpload]:
                 times=len(indices),
                 values=sum(declared.size for declared in exchange.uploads.values()),
                 size=_size(program, program.rounds[index]),
+                per_record=exchange.sends_rows,
                 protection=", ".join(name for name, on in layers.items() if on),
             )
         )
@@ -133,6 +152,13 @@ def _limits(program: Program) -> list[str]:
         )
     else:
         limits.append("Encryption is off: the server reads each client's uploads and the model.")
+    if any(exchange.sends_rows for exchange in program.exchanges):
+        limits.append("Labels and the number of records go to the server in the clear.")
+    if program.config.privacy.uses_dfil:
+        limits.append(
+            "dFIL bounds only an unbiased attacker's mean error on the noised encodings. One with prior "
+            "knowledge can do far better, and it does not cover what trained weights reveal."
+        )
     if program.budget:
         limits.append(
             "Each client adds its own full noise, so epsilon holds against the server and all other clients "

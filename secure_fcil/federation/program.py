@@ -2,8 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,19 @@ import torch
 from torch import Tensor
 
 from secure_fcil.config import Config
-from secure_fcil.errors import ConfigError, PrivacyError, UploadError
+from secure_fcil.errors import ConfigError, UploadError
 from secure_fcil.federation.charter import Charter, Round
 from secure_fcil.federation.checkpoints import Snapshot
 from secure_fcil.federation.compute import cores, reproducible
+from secure_fcil.federation.policy import fitted
 from secure_fcil.federation.scaling import Scaling
 from secure_fcil.methods.interface import Exchange, Method, State, Totals
 from secure_fcil.privacy import ckks
 from secure_fcil.privacy.calibration import Budget, Life, calibrate
-from secure_fcil.privacy.fixed_point import Layout
-from secure_fcil.privacy.releases import Statistic
+from secure_fcil.privacy.fisher_ledger import FisherBudget
+from secure_fcil.privacy.fixed_point import Layout, Sum
+from secure_fcil.privacy.releases import Encodings, Statistic
+from secure_fcil.privacy.rows import Rows, RowsLayout
 from secure_fcil.privacy.seal import PlainSeal, Seal
 from secure_fcil.transport.codec import from_blocks, to_blocks
 
@@ -29,10 +33,8 @@ class Program:
     """Each party derives the same program from its own configuration. It holds no records and no key."""
 
     def __init__(self, config: Config, method: Method[Any]) -> None:
-        self.config = config
         self.method = method
         self.context = method.context
-        _check_protections(config, method)
         self.clients = tuple(f"client-{number}" for number in range(1, config.split.clients + 1))
         self.scaling = Scaling(self.context.schema, config.data.scale, self.context.private)
         self.exchanges = self.scaling.plan()
@@ -44,6 +46,7 @@ class Program:
                     f"{config.method.name} must plan exchanges with uploads for task {task + 1}."
                 )
             self.exchanges += planned
+        self.config = config = fitted(config, method, self.exchanges, self.clients)
         self.rounds = tuple(self._round(index, exchange) for index, exchange in enumerate(self.exchanges))
         self.budget: Budget | None = None
         if (privacy := config.privacy).epsilon is not None:
@@ -62,9 +65,34 @@ class Program:
         last = index + 1 == len(self.exchanges) or self.exchanges[index + 1].task != exchange.task
         return Round(
             label=f"task {exchange.task + 1}, {exchange.name}",
-            layout=Layout(dict(exchange.uploads), ckks.digit_bits(len(self.clients))),
+            layout=self._layout(exchange),
             contributors=frozenset(contributors),
             closes_task=exchange.task if last else None,
+        )
+
+    def _layout(self, exchange: Exchange) -> Layout | RowsLayout:
+        sums = {name: upload for name, upload in exchange.uploads.items() if isinstance(upload, Sum)}
+        rows = {name: upload for name, upload in exchange.uploads.items() if isinstance(upload, Rows)}
+        if sums and rows:
+            raise ConfigError(f"The exchange {exchange.name!r} mixes sums and rows. Plan one for each.")
+        if rows:
+            return RowsLayout(rows, self.context.max_records)
+        return Layout(sums, ckks.digit_bits(len(self.clients)))
+
+    @cached_property
+    def _encodings_in_a_life(self) -> int:
+        counts = (
+            sum(n for release, n in life.items() if isinstance(release, Encodings)) for life in self.lives()
+        )
+        return max(1, *counts)
+
+    def fisher_budget(self, client: str) -> FisherBudget | None:
+        privacy = self.config.privacy
+        if (dfil := privacy.dfil_by_client.get(client, privacy.dfil)) is None:
+            return None
+        releases = self._encodings_in_a_life
+        return FisherBudget(
+            dfil / releases if privacy.dfil_scope == "run" else dfil, releases, privacy.dfil_statistic
         )
 
     def lives(self) -> Iterator[Life]:
@@ -78,7 +106,7 @@ class Program:
                     for exchange in taken
                     for release in exchange.reads
                     if exchange.task
-                    in (tasks[:1] if isinstance(release, Statistic) and release.once else tasks)
+                    in (tasks[:1] if isinstance(release, Statistic | Encodings) and release.once else tasks)
                 )
 
     def charter(self, run: str, key_id: bytes) -> Charter:
@@ -89,8 +117,9 @@ class Program:
             "tasks": context.curriculum.tasks,
             "model": config.model,
             "method": (config.method.name, self.method.settings),
-            "privacy": config.privacy,
-            "uploads": [(r.layout.pieces, sorted(r.contributors)) for r in self.rounds],
+            # dFIL is each client's own choice, and no other party's step depends on it.
+            "privacy": config.privacy.model_dump(include={"encryption", "epsilon", "delta", "public_counts"}),
+            "uploads": [(r.layout, sorted(r.contributors)) for r in self.rounds],
         }
         digests = {part: hashlib.sha256(repr(value).encode()).hexdigest() for part, value in terms.items()}
         return Charter(run, self.clients, digests, key_id, self.rounds, config.federation.timeout)
@@ -112,7 +141,9 @@ class Program:
         with self.computing("initial state"):
             return self.scaling.initial_state() | self.method.initial_state()
 
-    def next_state(self, index: int, state: State, sums: Callable[[str], Tensor]) -> State:
+    def next_state(
+        self, index: int, state: State, sums: Callable[[str], Tensor], rows: Mapping[int, State] | None = None
+    ) -> State:
         exchange, current = self.exchanges[index], self.rounds[index]
         contributors = len(current.contributors)
         noise_std = {
@@ -121,7 +152,9 @@ class Program:
             if isinstance(release, Statistic)
         }
         with self.computing(index, "aggregate"):
-            changes = self.steps(index).aggregate(exchange, state, Totals(sums, contributors, noise_std))
+            changes = self.steps(index).aggregate(
+                exchange, state, Totals(sums, contributors, noise_std, rows or {})
+            )
             for name, value in changes.items():
                 if value.is_floating_point() and not value.sum().isfinite():
                     raise UploadError(
@@ -130,11 +163,20 @@ class Program:
         return state | changes
 
     def aggregate(
-        self, index: int, state: State, total: Sequence[np.ndarray], seal: Seal
+        self, index: int, state: State, total: Sequence[Any], seal: Seal
     ) -> tuple[list[bytes], list[bytes]]:
         """The sealed next state and carry. A key holder runs this, or the server if encryption is off."""
         layout = self.rounds[index].layout
-        state = self.next_state(index, state, lambda name: torch.from_numpy(layout.decode(total, name)))
+        if isinstance(layout, Layout):
+            state = self.next_state(index, state, lambda name: torch.from_numpy(layout.decode(total, name)))
+        else:
+            tables = dict(total)
+            rows = {
+                place: {name: torch.from_numpy(values) for name, values in tables[client].items()}
+                for place, client in enumerate(self.clients)
+                if client in tables
+            }
+            state = self.next_state(index, state, State().__getitem__, rows)
         carry = {name: state.pop(name) for name in self.method.aggregator_only & state.keys()}
         return (
             seal.seal_state(to_blocks(state), index + 1, "state"),
@@ -142,7 +184,7 @@ class Program:
         )
 
     def aggregate_in_the_clear(
-        self, snapshot: Snapshot, total: Sequence[np.ndarray]
+        self, snapshot: Snapshot, total: Sequence[Any]
     ) -> tuple[list[bytes], list[bytes]]:
         seal = PlainSeal()
         index = snapshot.exchange
@@ -150,18 +192,3 @@ class Program:
             index, snapshot.carry, seal, "carry"
         )
         return self.aggregate(index, state, total, seal)
-
-
-def _check_protections(config: Config, method: Method[Any]) -> None:
-    privacy = config.privacy
-    asked = {
-        "encryption": (privacy.encryption, "privacy.encryption = false"),
-        "dp": (privacy.epsilon, 'privacy.epsilon = "off"'),
-        "dfil": (privacy.dfil, 'privacy.dfil = "off"'),
-    }
-    for protection, (on, off) in asked.items():
-        if on and protection not in method.protections:
-            raise PrivacyError(
-                f"{config.method.name} has no upload that {protection!r} would protect; it supports "
-                f"{', '.join(sorted(method.protections)) or 'none'}. Set {off}, or choose another method."
-            )

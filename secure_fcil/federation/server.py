@@ -9,6 +9,7 @@ from typing import Any
 from secure_fcil.errors import FederationError, UploadError
 from secure_fcil.federation.charter import Charter, Round
 from secure_fcil.federation.checkpoints import Checkpoints, Snapshot
+from secure_fcil.privacy.rows import CollectedRows, RowsLayout
 from secure_fcil.privacy.totals import EncryptedTotal, PlainTotal, RunningTotal, counted
 from secure_fcil.transport.framing import MAX_STATE_BLOCKS
 from secure_fcil.transport.v1.federation_pb2 import (
@@ -68,6 +69,8 @@ class Server:
             self._total = self._new_total(current)
 
     def _new_total(self, current: Round) -> RunningTotal:
+        if isinstance(current.layout, RowsLayout):
+            return CollectedRows(current.layout)
         if self._charter.key_id:
             return EncryptedTotal(current.layout, len(self._charter.clients))
         return PlainTotal(current.layout)
@@ -196,7 +199,7 @@ class Server:
                 if not self._wanted(client, upload):
                     return
                 if adding:
-                    total.add(checked)
+                    total.add(checked, client)
                     self._awaited.remove(client)
                 else:
                     self._answer = checked[: upload.state_blocks], checked[upload.state_blocks :]

@@ -1,5 +1,6 @@
 """One client's records, and the handle that each exchange gets on them."""
 
+import sqlite3
 from dataclasses import dataclass, replace
 from threading import Event
 
@@ -10,15 +11,17 @@ from secure_fcil.data.records import Records
 from secure_fcil.federation.program import Program
 from secure_fcil.federation.scaling import standardiser
 from secure_fcil.methods.interface import State
-from secure_fcil.privacy.handle import ExactHandle, Handle, TaskData
-from secure_fcil.privacy.ledger import Ledger
+from secure_fcil.privacy.exact_handle import ExactHandle
+from secure_fcil.privacy.fisher_ledger import FisherLedger
+from secure_fcil.privacy.handle import Handle, TaskData
+from secure_fcil.privacy.ledger import Ledger, identify
 from secure_fcil.privacy.noise import NoiseSource
 from secure_fcil.privacy.private_handle import PrivateHandle
 
 
 @dataclass(frozen=True)
 class Shard:
-    """`tasks` holds the positions of each task's records. Under DP each record has a fingerprint."""
+    """`tasks` holds the positions of each task's records. Under DP or dFIL each record has a fingerprint."""
 
     records: Records
     tasks: list[np.ndarray]
@@ -27,22 +30,43 @@ class Shard:
     def detached(self) -> "Shard":
         return replace(self, records=self.records.detached())
 
-    def handle(
-        self, program: Program, index: int, state: State, ledger: Ledger | None, stopped: Event | None = None
-    ) -> Handle:
+
+class Steward:
+    """Holds one client's records and ledgers, and gives each exchange a handle on them."""
+
+    def __init__(
+        self,
+        program: Program,
+        client: str,
+        shard: Shard,
+        database: sqlite3.Connection,
+        stopped: Event | None = None,
+    ) -> None:
+        self._program, self._shard, self._stopped = program, shard, stopped
+        self._place = program.clients.index(client)
+        self._ids = identify(database, shard.fingerprints)
+        self._ledger = Ledger(database, program.budget) if program.budget else None
+        fisher_budget = program.fisher_budget(client)
+        self._fisher = FisherLedger(database, fisher_budget) if fisher_budget else None
+        self.adds_noise = bool(self._ledger or self._fisher)
+
+    def handle(self, index: int, state: State) -> Handle:
+        program, shard = self._program, self._shard
         exchange, context = program.exchanges[index], program.context
         if program.steps(index) is program.scaling:
-            positions = np.arange(len(self.records))
-            records = replace(self.records, transform=Tensor.double)
+            positions = np.arange(len(shard.records))
+            records = replace(shard.records, transform=Tensor.double)
         else:
-            positions = self.tasks[exchange.task]
-            records = replace(self.records.subset(positions), transform=standardiser(state))
-        earlier = np.zeros(len(self.records), dtype=bool)
-        for task in self.tasks[: exchange.task]:
+            positions = shard.tasks[exchange.task]
+            records = replace(shard.records.subset(positions), transform=standardiser(state))
+        earlier = np.zeros(len(shard.records), dtype=bool)
+        for task in shard.tasks[: exchange.task]:
             earlier[task] = True
-        ids = ledger.identify([self.fingerprints[position] for position in positions]) if ledger else []
+        ids = [self._ids[position] for position in positions] if self.adds_noise else []
         classes = context.curriculum.tasks[exchange.task]
-        data = TaskData(records, ~earlier[positions], ids, context.input_shape, classes, stopped)
-        if ledger is None:
-            return ExactHandle(data, exchange.reads, context.device)
-        return PrivateHandle(data, exchange.reads, context.device, ledger, NoiseSource())
+        data = TaskData(
+            records, ~earlier[positions], ids, context.input_shape, classes, self._place, self._stopped
+        )
+        if self._ledger is None:
+            return ExactHandle(data, exchange.reads, context.device, self._fisher)
+        return PrivateHandle(data, exchange.reads, context.device, self._ledger, NoiseSource())

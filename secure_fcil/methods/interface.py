@@ -15,6 +15,7 @@ from secure_fcil.data.schema import Schema
 from secure_fcil.models.backbones import Backbone
 from secure_fcil.privacy.fixed_point import Sum
 from secure_fcil.privacy.releases import PrivateData, Release
+from secure_fcil.privacy.rows import Rows
 
 State = dict[str, Tensor]
 """Named CPU tensors. Steps treat the global state that they are given as read-only."""
@@ -30,23 +31,32 @@ class Exchange:
     """One trip from the clients to the total and back.
 
     `uploads` is all that leaves a client, and `reads` all that its step may ask of the private data.
-    A `sampled` exchange involves only `federation.clients_per_round` clients.
+    The uploads are all sums or all rows. A `sampled` exchange involves only
+    `federation.clients_per_round` clients.
     """
 
     name: str
     task: int
-    uploads: Mapping[str, Sum]
+    uploads: Mapping[str, Sum | Rows]
     reads: tuple[Release, ...] = ()
     sampled: bool = False
+
+    @property
+    def sends_rows(self) -> bool:
+        return any(isinstance(upload, Rows) for upload in self.uploads.values())
 
 
 @dataclass(frozen=True)
 class Totals:
-    """An exchange's float64 totals, and the deviation of the DP noise in each value of each statistic."""
+    """An exchange's float64 totals, and the deviation of the DP noise in each value of each statistic.
+
+    An exchange of rows has no totals. `rows` then holds each contributor's uploads, by its place.
+    """
 
     read: Callable[[str], Tensor]
     contributors: int
     noise_std: Mapping[str, float]
+    rows: Mapping[int, State]
 
     def __getitem__(self, name: str) -> Tensor:
         """Decoded on each call, so that a large model's totals are never all in memory as floats."""
@@ -57,13 +67,15 @@ class Totals:
 class Context:
     """The public facts of a federation.
 
-    Where a frozen backbone's features are extracted ahead, they are the inputs, which `backbone` passes on.
+    `backbone` is what is left after `Method.divide`, and `input_shape` is what it takes.
     """
 
     schema: Schema
     curriculum: Curriculum
     backbone: Backbone
     input_shape: tuple[int, ...]
+    clients: int
+    encrypted: bool
     private: bool
     max_records: int
     seed: int
@@ -107,6 +119,15 @@ class Method(ABC, Generic[SettingsT]):
         self.settings = settings
         self.context = context
 
+    @classmethod
+    def divide(
+        cls, settings: Section, backbone: Backbone, schema: Schema
+    ) -> tuple[Backbone, Backbone] | None:
+        """A frozen first part of the backbone, which is run once and cached, and the rest. Or None."""
+        if not backbone.frozen or backbone.name == "identity":
+            return None
+        return backbone, Backbone(torch.nn.Flatten(), backbone.features, True, backbone.name)
+
     def initial_state(self) -> State:
         return {}
 
@@ -122,6 +143,16 @@ class Method(ABC, Generic[SettingsT]):
     def aggregate(self, exchange: Exchange, state: State, totals: Totals) -> State:
         """Return the entries of the state that change."""
 
-    @abstractmethod
-    def predictor(self, task: int, state: State) -> torch.nn.Module:
-        """The model after `task`: inputs to one score per class of `context.arrived(task)`."""
+    def predictor(self, task: int, state: State) -> torch.nn.Module | None:
+        """The global model after `task`: inputs to one score per class of `context.arrived(task)`."""
+        return None
+
+    def personal_predictor(
+        self, task: int, state: State, local: State, client: int
+    ) -> torch.nn.Module | None:
+        """One client's own model, of the same form. A method defines this, `predictor` or both."""
+        return None
+
+    @property
+    def personalised(self) -> bool:
+        return type(self).personal_predictor is not Method.personal_predictor

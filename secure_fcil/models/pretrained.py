@@ -27,6 +27,7 @@ class Pretrained(nn.Module):
         super().__init__()
         self.model = model
         self.resolution = resolution
+        self.smooth = False
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, -1, 1, 1))
         self.class_token = _has_class_token(model)
@@ -50,10 +51,23 @@ class Pretrained(nn.Module):
         if x.shape[2:] != size:
             shrinks = max(x.shape[2:]) > self.resolution
             # Bicubic overshoots at edges, to values that the model never saw in training.
-            x = functional.interpolate(x, size, mode="bicubic", antialias=shrinks).clamp(0, 1)
+            x = functional.interpolate(x, size, mode="bicubic", antialias=shrinks)
+            x = x if self.smooth else x.clamp(0, 1)
         x = (x.expand(-1, self.mean.shape[1], -1, -1) - self.mean) / self.std
         output = self.model(pixel_values=x, return_dict=True, **self.options)
         return output.last_hidden_state[:, 0] if self.class_token else output.pooler_output.flatten(1)
+
+
+def make_smooth(module: nn.Module, shape: tuple[int, ...]) -> None:
+    """Ready a backbone for dFIL, which allows no clamp and must not be measured through a downscale."""
+    for layer in module.modules():
+        if isinstance(layer, Pretrained):
+            if max(shape[1:]) > layer.resolution:
+                raise ConfigError(
+                    f"Under privacy.dfil the backbone must not shrink the images, which would remove most of "
+                    f"the noise. Set data.image_size = {layer.resolution}."
+                )
+            layer.smooth = True
 
 
 def load_pretrained(source: str, resolution: int | None) -> Pretrained:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from secure_fcil.errors import PrivacyError
 from secure_fcil.privacy.accounting import History, Mechanism, epsilon_of
-from secure_fcil.privacy.releases import Count, PrivateSgd, Release, Sgd, Statistic
+from secure_fcil.privacy.releases import Count, Encodings, PrivateSgd, Release, Sgd, Statistic
 
 Life = Counter[Release]
 """How often one record can take part in each release over a run."""
@@ -95,9 +95,9 @@ def _noise(release: Release, times: int, strength: float) -> float:
     This only splits the budget (by the central limit theorem of Bu et al., 2020, for sampled steps).
     The guarantee comes from the accountant.
     """
-    if isinstance(release, Sgd):
+    if isinstance(release, Sgd | Encodings):
         raise PrivacyError(
-            f"The method trains {release.name!r} without clipping or noise, so it cannot run under "
+            f"The method makes {release.name!r} without clipping or noise, so it cannot run under "
             'privacy.epsilon. Choose another method, or set epsilon = "off".'
         )
     rate, steps = _sampling(release)

@@ -1,6 +1,5 @@
 """The one reader: a method's only way to its client's records."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,16 @@ from torch import Tensor, nn
 from secure_fcil.data.records import Records
 from secure_fcil.errors import FederationError, PrivacyError
 from secure_fcil.models.backbones import made_up_inputs
-from secure_fcil.privacy.releases import Count, Factors, Loss, Release, Sgd, Statistic, Training
+from secure_fcil.privacy.releases import (
+    Count,
+    Encoded,
+    Encodings,
+    Factors,
+    Loss,
+    Release,
+    Statistic,
+    Training,
+)
 
 Encode = Callable[[Tensor], Tensor]
 Batch = tuple[Tensor, Tensor]
@@ -27,7 +35,7 @@ _GRAM_BLOCK = 512
 class TaskData:
     """A client's records of one task. `fresh` marks those that were in no earlier task.
 
-    `ids` are the ledger's names for them, under DP.
+    `ids` are the ledger's names for them, under DP or dFIL.
     The `shape` of an input and the task's `classes` are public. Once `stopped` is set, reading fails.
     """
 
@@ -36,6 +44,7 @@ class TaskData:
     ids: list[bytes]
     shape: tuple[int, ...]
     classes: tuple[int, ...]
+    client: int = 0
     stopped: Event | None = None
 
 
@@ -46,6 +55,12 @@ class Handle(ABC):
         self._data = data
         self._unused = list(reads)
         self._device = device
+        self.client = data.client
+        self.dfil: float | None = None
+
+    def rows(self, release: Encodings, encoder: Encode) -> Encoded:
+        with self._releasing(release):
+            return self._rows(release, encoder)
 
     def count(self, release: Count) -> float:
         with self._releasing(release):
@@ -79,6 +94,9 @@ class Handle(ABC):
                     penalty().backward(inputs=parameters)
                 optimizer.step()
                 optimizer.zero_grad()
+
+    @abstractmethod
+    def _rows(self, release: Encodings, encoder: Encode) -> Encoded: ...
 
     @abstractmethod
     def _count(self, release: Count) -> float: ...
@@ -150,26 +168,3 @@ class Handle(ABC):
 
     def _encodings(self, encode: Encode, batches: Iterable[Batch]) -> Iterable[Batch]:
         return ((encode(x), y) for x, y in batches)
-
-
-class ExactHandle(Handle):
-    """Without DP: exact sums and plain SGD."""
-
-    def _count(self, release: Count) -> float:
-        return float(len(self._data.records))
-
-    def _sum(self, release: Statistic, factors: Factors, positions: np.ndarray) -> Tensor:
-        batches = self._batches(self._data.records.subset(positions))
-        return self._outer_sum(factors, (factors(x, y) for x, y in batches))
-
-    def _gradients(
-        self, release: Training, model: nn.Module, loss: Loss, count: float, encode: Encode | None
-    ) -> Iterator[None]:
-        if not isinstance(release, Sgd):
-            raise PrivacyError(f"{release.name!r} is DP-SGD, but DP is off. Set privacy.epsilon.")
-        records = self._encoded(self._data.records, encode)
-        batches = math.ceil(len(records) / release.batch_size)
-        for _ in range(release.epochs if batches else 0):
-            for positions in torch.randperm(len(records)).tensor_split(batches):
-                loss(*self._read(records.subset(positions.numpy()))).mean().backward()
-                yield

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from secure_fcil.privacy import fisher_ledger
 from secure_fcil.privacy.accounting import History, Mechanism
 from secure_fcil.privacy.calibration import Budget
 
@@ -25,6 +26,12 @@ CREATE TABLE refusals (release TEXT NOT NULL, records INTEGER NOT NULL);
 _UNKNOWN = 0
 
 
+def identify(database: sqlite3.Connection, fingerprints: Sequence[bytes]) -> list[bytes]:
+    """Keyed hashes: without this ledger's key they cannot be matched with a record or another ledger."""
+    secret = database.execute("SELECT secret FROM ledger_key").fetchone()[0]
+    return [hashlib.blake2b(digest, key=secret, digest_size=16).digest() for digest in fingerprints]
+
+
 class Ledger:
     """Charges by cohort, in a database whose owner commits them together with the upload they paid for.
 
@@ -36,7 +43,6 @@ class Ledger:
     def __init__(self, database: sqlite3.Connection, budget: Budget) -> None:
         self._database = database
         self.budget = budget
-        self._secret = database.execute("SELECT secret FROM ledger_key").fetchone()[0]
         self._cohort_of: dict[bytes, int] = dict(database.execute("SELECT id, cohort FROM records"))
         self._sizes = Counter(self._cohort_of.values())
         self._histories: defaultdict[int, History] = defaultdict(Counter)
@@ -46,12 +52,8 @@ class Ledger:
 
     @staticmethod
     def create(database: sqlite3.Connection) -> None:
-        database.executescript(SCHEMA)
+        database.executescript(SCHEMA + fisher_ledger.SCHEMA)
         database.execute("INSERT INTO ledger_key VALUES (?)", [secrets.token_bytes(32)])
-
-    def identify(self, fingerprints: Sequence[bytes]) -> list[bytes]:
-        """Keyed hashes: without this ledger's key they cannot be matched with a record or another ledger."""
-        return [hashlib.blake2b(digest, key=self._secret, digest_size=16).digest() for digest in fingerprints]
 
     def charge(self, ids: Sequence[bytes], release: str, cost: History) -> np.ndarray:
         """Charge each record that can afford `cost`, and return the mask of those records."""

@@ -19,7 +19,17 @@ from secure_fcil.privacy.dpsgd.preflight import check_per_example, check_trainin
 from secure_fcil.privacy.handle import Batch, Encode, Handle, TaskData
 from secure_fcil.privacy.ledger import Ledger
 from secure_fcil.privacy.noise import NoiseSource
-from secure_fcil.privacy.releases import Count, Factors, Loss, PrivateSgd, Release, Statistic, Training
+from secure_fcil.privacy.releases import (
+    Count,
+    Encoded,
+    Encodings,
+    Factors,
+    Loss,
+    PrivateSgd,
+    Release,
+    Statistic,
+    Training,
+)
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +106,9 @@ class PrivateHandle(Handle):
 
     def _encodings(self, encode: Encode, batches: Iterable[Batch]) -> Iterable[Batch]:
         return _survivors(lambda x, _: encode(x), batches)
+
+    def _rows(self, release: Encodings, encoder: Encode) -> Encoded:
+        raise PrivacyError(f"{release.name!r} holds a value for each record, which DP cannot cover.")
 
     def _count(self, release: Count) -> float:
         if self._ledger.budget.public_counts:

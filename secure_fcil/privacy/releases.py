@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -65,8 +65,28 @@ class PrivateSgd:
     weight_decay: float = 0.0
 
 
+@dataclass(frozen=True, kw_only=True)
+class Encodings:
+    """An encoder's output for single records: all of the task's, or a random `per_class` of each class.
+
+    With `once`, a record that took part in an earlier task is left out.
+    """
+
+    name: str
+    per_class: int | None = None
+    once: bool = False
+
+
+class Encoded(NamedTuple):
+    """Float32 encodings and their labels, on the CPU, and the deviation of the dFIL noise in them."""
+
+    values: Tensor
+    labels: Tensor
+    noise_std: float
+
+
 Training = Sgd | PrivateSgd
-Release = Count | Statistic | Training
+Release = Count | Statistic | Training | Encodings
 
 
 class PrivateData(Protocol):
@@ -75,6 +95,18 @@ class PrivateData(Protocol):
     Each call names a release that the exchange declared, once. A callback sees private records: it must
     compute each row from that record alone, and keep nothing.
     """
+
+    client: int
+    """This client's place among the federation's, from 0."""
+
+    dfil: float | None
+    """This client's dFIL target for each call of `rows`, or None without dFIL."""
+
+    def rows(self, release: Encodings, encoder: Callable[[Tensor], Tensor]) -> Encoded:
+        """Encodings of single records, with calibrated noise if dFIL is on. Refused under DP.
+
+        Under dFIL the encoder must be smooth and deterministic, and start from the inputs themselves.
+        """
 
     def count(self, release: Count) -> float:
         """The number of records. Under DP it is noised, and then raised to zero if negative."""

@@ -32,7 +32,7 @@ class RunningTotal(Protocol):
     def check(self, blocks: Iterable[bytes]) -> list[Any]:
         """Read one whole upload without touching the total. Several threads may do so at once."""
 
-    def add(self, upload: list[Any]) -> None: ...
+    def add(self, upload: list[Any], client: str) -> None: ...
 
     def finish(self) -> list[Any]:
         """The total: integer pieces if it is plain, serialised ciphertexts if not."""
@@ -52,7 +52,7 @@ class PlainTotal:
             piece.check(upload[-1], contributors=1)
         return upload
 
-    def add(self, upload: list[np.ndarray]) -> None:
+    def add(self, upload: list[np.ndarray], client: str = "") -> None:
         if not self._total:
             # One allocation, which NumPy backs with huge pages.
             whole = np.concatenate(upload, dtype=np.int64)
@@ -77,7 +77,7 @@ class EncryptedTotal:
         loader = ckks.Adder(self._clients)
         return [loader.load(block) for block in counted(blocks, self._count)]
 
-    def add(self, upload: list[ckks.Ciphertext]) -> None:
+    def add(self, upload: list[ckks.Ciphertext], client: str = "") -> None:
         if not self._total:
             self._total = upload
             return

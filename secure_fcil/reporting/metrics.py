@@ -88,6 +88,37 @@ def summarise(scores: Sequence[Score], tasks: Sequence[Sequence[int]]) -> Accura
     )
 
 
+def split_forgetting(
+    scores: Sequence[Sequence[Score]], tasks: Sequence[Sequence[int]], held: Sequence[Sequence[int]]
+) -> tuple[float | None, float | None]:
+    """Local and global forgetting: on the classes that a client has held, and on those that it never has.
+
+    `scores` and `held` have an entry for each client, and the results are means over the clients.
+    """
+
+    def among(own: Sequence[Score], classes: Sequence[int], inside: bool) -> float | None:
+        kept = [np.array(task)[np.isin(task, classes) == inside] for task in tasks]
+        return _forgetting(
+            [[_accuracy(counts, task) for task in kept[: step + 1]] for step, counts in enumerate(own)]
+        )
+
+    local, elsewhere = (
+        _mean(among(*client, inside) for client in zip(scores, held, strict=True)) for inside in (True, False)
+    )
+    return local, elsewhere
+
+
+def own_accuracy(counts: Score, shares: np.ndarray) -> float | None:
+    """Accuracy on test records whose classes are weighted by `shares`, as in one client's own data."""
+    known = counts.total > 0
+    weights = shares[known]
+    return (
+        float(weights @ (counts.correct[known] / counts.total[known]) / weights.sum())
+        if weights.any()
+        else None
+    )
+
+
 def continual_utility(
     stability: Sequence[float | None], plasticity: Sequence[float | None], stability_weight: float = 0.5
 ) -> float | None:

@@ -16,7 +16,7 @@ from pydantic import (
 
 from secure_fcil.errors import DataError
 from secure_fcil.files import write_atomically
-from secure_fcil.reporting.metrics import Accuracy
+from secure_fcil.reporting.metrics import Accuracy, Fraction
 
 FILE_NAME = "result.json"
 FORMAT_VERSION = 1
@@ -30,6 +30,9 @@ class ClientResult(BaseModel):
     name: str
     records: list[NonNegativeInt]
     epsilon: NonNegativeFloat | None = None
+    dfil_spent: NonNegativeFloat | None = None
+    own_accuracy: Fraction | None = None
+    personal_accuracy: Fraction | None = None
 
 
 class Result(Accuracy):
@@ -37,6 +40,8 @@ class Result(Accuracy):
 
     format_version: Literal[1] = 1
     method: str
+    local_forgetting: float | None = None
+    global_forgetting: float | None = None
     epsilon: NonNegativeFloat | None
     delta: NonNegativeFloat | None
     dfil_spent: NonNegativeFloat | None

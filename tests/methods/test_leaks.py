@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from secure_fcil.federation.program import Program
+from secure_fcil.federation.shard import Steward
 from secure_fcil.methods.fedavg import FedAvg
 from secure_fcil.methods.registry import BUILT_IN, method_class
 from secure_fcil.privacy.ledger import Ledger
@@ -27,7 +28,7 @@ class FixedResults:
 
     def __getattr__(self, name):
         # A new verb that returns something must be added below.
-        assert name in ("noise_std",), name
+        assert name in ("client", "dfil", "noise_std"), name
         return getattr(self._handle, name)
 
     def count(self, release):
@@ -51,15 +52,11 @@ def uploads(settings, train, method_type=None):
     if method_type:
         program = Program(program.config, method_type(program.method.settings, program.context))
     Ledger.create(database := sqlite3.connect(":memory:"))
-    ledger, state, local, sent = (
-        Ledger(database, program.budget),
-        program.initial_state(),
-        {},
-        [],
-    )
+    steward = Steward(program, "client-1", shard, database)
+    state, local, sent = program.initial_state(), {}, []
     for index, exchange in enumerate(program.exchanges):
         with program.computing(index):
-            data = FixedResults(shard.handle(program, index, state, ledger))
+            data = FixedResults(steward.handle(index, state))
             values = program.method.client_step(exchange, state, data, local)
             sent.append({name: value.detach().numpy().tobytes() for name, value in values.items()})
         sums = {name: value.detach().double() for name, value in values.items()}

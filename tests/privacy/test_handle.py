@@ -11,8 +11,9 @@ from secure_fcil.data.draws import fingerprints
 from secure_fcil.data.records import Records
 from secure_fcil.errors import PrivacyError
 from secure_fcil.privacy.calibration import calibrate
-from secure_fcil.privacy.handle import ExactHandle, TaskData
-from secure_fcil.privacy.ledger import Ledger
+from secure_fcil.privacy.exact_handle import ExactHandle
+from secure_fcil.privacy.handle import TaskData
+from secure_fcil.privacy.ledger import Ledger, identify
 from secure_fcil.privacy.noise import NoiseSource
 from secure_fcil.privacy.private_handle import PrivateHandle
 from secure_fcil.privacy.releases import Count, PrivateSgd, Statistic
@@ -48,7 +49,7 @@ def new_ledger(budget):
 
 def task_data(x, ledger=None):
     records = Records.of(x, np.arange(len(x)) % 2)
-    ids = ledger.identify(fingerprints(records, "ab")) if ledger else []
+    ids = identify(ledger._database, fingerprints(records, "ab")) if ledger else []
     return TaskData(records, np.ones(len(x), bool), ids, x.shape[1:], (0, 1))
 
 
