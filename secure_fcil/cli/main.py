@@ -96,6 +96,7 @@ def _conclude(result: "Result", out: Path) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="secure-fcil")

@@ -45,7 +45,7 @@ class AnalyticSettings(Section):
 
 class Analytic(Method[AnalyticSettings]):
     Settings = AnalyticSettings
-    summary = "Ridge regression on summed statistics of frozen features. One round a task; never forgets."
+    summary = "Ridge regression on summed statistics of frozen features. One round a task."
     trains_backbone = False
     aggregator_only = frozenset({"gram", "gram noise", "class sums"})
 

@@ -77,7 +77,7 @@ def summarise(scores: Sequence[Score], tasks: Sequence[Sequence[int]]) -> Accura
         plasticity.append(_accuracy(counts, current))
     return Accuracy(
         last_accuracy=curve[-1],
-        average_accuracy=_mean(curve),
+        average_accuracy=mean(curve),
         forgetting=_forgetting(matrix),
         task_aware_accuracy=_share(scores[-1].correct_task_aware[seen], scores[-1].total[seen]),
         continual_utility=continual_utility(stability, plasticity),
@@ -103,7 +103,7 @@ def split_forgetting(
         )
 
     local, elsewhere = (
-        _mean(among(*client, inside) for client in zip(scores, held, strict=True)) for inside in (True, False)
+        mean(among(*client, inside) for client in zip(scores, held, strict=True)) for inside in (True, False)
     )
     return local, elsewhere
 
@@ -123,7 +123,7 @@ def continual_utility(
     stability: Sequence[float | None], plasticity: Sequence[float | None], stability_weight: float = 0.5
 ) -> float | None:
     """Equation 1 of the FedProK supplement, whose lambda is `stability_weight`, averaged over steps."""
-    return _mean(
+    return mean(
         stability_weight * old + (1 - stability_weight) * new
         for old, new in zip(stability, plasticity, strict=True)
         if old is not None and new is not None
@@ -149,7 +149,7 @@ def _forgetting(matrix: list[list[float | None]]) -> float | None:
         earlier = [value for row in matrix[task:-1] if (value := row[task]) is not None]
         if earlier and final is not None:
             drops.append(max(earlier) - final)
-    return _mean(drops)
+    return mean(drops)
 
 
 def _accuracy(counts: Score, classes: np.ndarray) -> float | None:
@@ -160,6 +160,6 @@ def _share(correct: np.ndarray, total: np.ndarray) -> float | None:
     return float(correct.sum() / total.sum()) if total.any() else None
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
+def mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None

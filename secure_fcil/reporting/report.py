@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from secure_fcil.errors import ConfigError, DataError
 from secure_fcil.files import write_atomically
-from secure_fcil.reporting import formats, plots
+from secure_fcil.reporting import formats, metrics, plots
 from secure_fcil.reporting.runs import Run, differences, grouped, load_runs, settings
 
 FILE_NAME = "report.html"
@@ -47,6 +47,7 @@ def _render(runs: Sequence[Run]) -> str:
         size=formats.size,
         duration=formats.duration,
         counted=formats.counted,
+        mean=metrics.mean,
     )
     environment.globals.update(
         runs=runs,

@@ -14,7 +14,7 @@ SETTINGS = config(
     tasks={"count": 2},
     split__clients=1,
     privacy__epsilon=20.0,
-    method={"name": "analytic", "random_features": 0},
+    method__random_features=0,
 )
 
 

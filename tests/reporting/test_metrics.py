@@ -2,7 +2,14 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from secure_fcil.reporting.metrics import Score, continual_utility, score, summarise
+from secure_fcil.reporting.metrics import (
+    Score,
+    continual_utility,
+    own_accuracy,
+    score,
+    split_forgetting,
+    summarise,
+)
 
 LOGITS = np.array([[1, 0, 2, 9, 9], [0, 1, 0, 0, 9], [0, 5, 1, 2, 9], [0, 0, 0, 1, 9], [0, 0, 0, 0, 9.0]])
 LABELS = np.arange(5)
@@ -75,3 +82,11 @@ def test_no_test_records_at_all():
 def test_no_scores():
     with pytest.raises(ValueError, match="0 scores"):
         summarise([], TASKS)
+
+
+def test_forgetting_is_split_by_whether_a_client_has_held_the_class():
+    total = np.array([10, 10, 10])
+    scores = [Score(np.array(correct), total, total) for correct in ([10, 8, 0], [9, 2, 10])]
+    found = split_forgetting([scores, scores], [[0, 1], [2]], held=[[0, 2], [0, 1]])
+    assert found == pytest.approx(((0.1 + 0.35) / 2, 0.6))
+    assert own_accuracy(scores[1], np.array([3, 1, 0])) == pytest.approx(0.725)
