@@ -29,15 +29,19 @@ class Classifier(nn.Module):
         return self.classify(self.features(x))
 
 
+def trained_weights(context: Context, module: nn.Module) -> State:
+    """Whatever of `module` training can change."""
+    trained = {name for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad}
+    if not (context.private or context.backbone.frozen):
+        # Running statistics are averaged too. They get no noise, so under DP they never leave.
+        trained |= {name for name, buffer in module.named_buffers() if buffer.is_floating_point()}
+    return {name: value.cpu() for name, value in module.state_dict().items() if name in trained}
+
+
 def initial_weights(context: Context) -> State:
     """A head without rows, and whatever of the backbone training can change."""
     features = UnitFeatures(context)
-    trained = {name for name, p in features.named_parameters(remove_duplicate=False) if p.requires_grad}
-    if not (context.private or context.backbone.frozen):
-        # Running statistics are averaged too. They get no noise, so under DP they never leave.
-        trained |= {name for name, buffer in features.named_buffers() if buffer.is_floating_point()}
-    entries = features.state_dict().items()
-    backbone = {f"features.{name}": value.cpu() for name, value in entries if name in trained}
+    backbone = {f"features.{name}": value for name, value in trained_weights(context, features).items()}
     return backbone | {"head.weight": torch.zeros(0, features.width), "head.bias": torch.zeros(0)}
 
 
