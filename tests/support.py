@@ -18,7 +18,10 @@ QUICK = {
     "fedavg": {"rounds": 2, "dp_steps": 2},
     "fedprok": {"rounds": 2, "dp_steps": 2},
     "pfedmxf": {"rounds": 2, "dp_steps": 2, "frequency_sets": "shared"},
+    "tagfed": {"rounds": 1, "server_epochs": 4},
 }
+# These upload rows, so they run only if privacy.dfil is stated.
+STATES_DFIL = {"tagfed"}
 
 
 def blobs(per_class=40, classes=6, width=12, seed=0):
@@ -30,6 +33,8 @@ def blobs(per_class=40, classes=6, width=12, seed=0):
 
 def config(method="analytic", **sections):
     fields = {"tasks": {"sizes": [3, 1, 2]}, "method": {"name": method, **QUICK.get(method, {})}}
+    if method in STATES_DFIL:
+        sections = {"privacy": {"dfil": "off"} | sections.pop("privacy", {})} | sections
     return load_config(
         fields, {key.replace("__", "."): value for key, value in sections.items()}, train="memory"
     )

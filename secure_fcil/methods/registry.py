@@ -14,6 +14,7 @@ BUILT_IN = {
     "fedavg": "secure_fcil.methods.fedavg:FedAvg",
     "fedprok": "secure_fcil.methods.fedprok:FedProK",
     "pfedmxf": "secure_fcil.methods.pfedmxf.method:PFedMxF",
+    "tagfed": "secure_fcil.methods.tagfed:TagFed",
 }
 
 

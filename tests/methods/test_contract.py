@@ -1,6 +1,7 @@
 """What every registered method must do under every policy."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from secure_fcil.errors import PrivacyError
 from secure_fcil.methods.registry import BUILT_IN, method_class
 from tests.support import assert_same, blobs, config, experiment, final_state, run
 
+WITH_DP = [name for name in BUILT_IN if "dp" in method_class(name).protections]
 every_method = pytest.mark.parametrize("method", BUILT_IN)
+every_dp_method = pytest.mark.parametrize("method", WITH_DP)
 POLICIES = {
     "none": {"encryption": False},
     "encryption": {},
@@ -34,7 +37,7 @@ def test_it_runs_three_unequal_tasks_or_is_refused_up_front(method, policy, tmp_
     result = run(settings, tmp_path, blobs(per_class=150))
     assert [len(task) for task in result.tasks] == [3, 1, 2]
     assert result.accuracy_curve[0] > 0.6
-    assert result.encrypted == ("encryption" in policy)
+    assert result.encrypted == ("encryption" in policy and "encryption" in method_class(method).protections)
     assert 7.9 < result.epsilon <= 8 if "dp" in policy else result.epsilon is None
     assert not [note for note in result.notes if "cap" in note]
 
@@ -52,8 +55,9 @@ def test_grpc_in_process_and_no_encryption_give_the_same_bits(method, tmp_path):
     assert results[0].accuracy_matrix == results[1].accuracy_matrix == results[2].accuracy_matrix
 
 
-@every_method
-@pytest.mark.parametrize("epsilon", ["off", 0.1, 100.0])
+@pytest.mark.parametrize(
+    ("method", "epsilon"), [*product(BUILT_IN, ["off"]), *product(WITH_DP, [0.1, 100.0])]
+)
 def test_clients_with_five_records_or_none_take_part(method, epsilon):
     x, y = blobs(per_class=1)
     settings = config(method, split__clients=4, privacy__epsilon=epsilon, data__classes=list(range(6)))
@@ -63,7 +67,7 @@ def test_clients_with_five_records_or_none_take_part(method, epsilon):
     assert result.epsilon is None if epsilon == "off" else 0.9 * epsilon < result.epsilon <= epsilon
 
 
-@every_method
+@every_dp_method
 def test_two_runs_with_one_seed_have_different_noise(method, tmp_path):
     for name in "ab":
         run(config(method, privacy__epsilon=8.0), tmp_path / name)
@@ -73,7 +77,7 @@ def test_two_runs_with_one_seed_have_different_noise(method, tmp_path):
     assert not any(torch.equal(first[name], second[name]) for name in trained)
 
 
-@every_method
+@every_dp_method
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -100,7 +104,7 @@ def test_images_work_with_a_convolutional_backbone(method):
     assert run(settings, None, images, images).accuracy_curve[0] > 0.6
 
 
-@pytest.mark.parametrize("method", [name for name in BUILT_IN if method_class(name).trains_backbone])
+@pytest.mark.parametrize("method", [name for name in WITH_DP if method_class(name).trains_backbone])
 def test_batch_norm_is_refused_under_dp_before_round_one(method):
     model = nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8, affine=False))
     with pytest.raises(PrivacyError, match=r"BatchNorm1d.*GroupNorm"):
@@ -124,7 +128,7 @@ class Peak(nn.Linear):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("method", [name for name in BUILT_IN if "dp" in method_class(name).protections])
+@every_dp_method
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize(
     ("model", "message"),
