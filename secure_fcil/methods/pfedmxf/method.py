@@ -57,13 +57,12 @@ class PFedMxF(Method[PFedMxFSettings]):
                 f"The backbone gives {width:,} features, and pfedmxf takes at most {MAX_WIDTH:,}. "
                 "Choose a model.backbone with fewer, or lower data.image_size."
             )
-        rest, encoder = context.backbone.module, Encoder(context)
+        rest, encoder = context.backbone, Encoder(context)
+        blocks = len(rest.module.blocks) if isinstance(rest.module, LastBlocks) else 0
         self.deal = Deal(settings, context, encoder.layer_width)
         self._layers, self._width = len(encoder.layers), width
         resolved = {
-            "blocks": len(rest.blocks)
-            if isinstance(rest, LastBlocks)
-            else blocks_to_adapt(settings, context.backbone),
+            "blocks": blocks or blocks_to_adapt(settings, rest),
             "frequencies": self.deal.size,
             "frequency_sets": self.deal.sets,
             # Under DP a second release of the statistics costs more than it brings.
@@ -151,10 +150,11 @@ class PFedMxF(Method[PFedMxFSettings]):
         return self.personal_predictor(task, state, {}, 0)
 
     def personal_predictor(self, task: int, state: State, local: State, client: int) -> nn.Module:
-        """The global router over the client's own last spectra and heads, with its own class frequencies."""
+        """Each task's spectrum and head moved towards the client's last ones, and its own class prior."""
         context, experts = self.context, []
         for step in range(task + 1):
-            own = state | {name: local[name] for name in (_spectrum(step), _head(step)) if name in local}
+            trained = [name for name in (_spectrum(step), _head(step)) if name in local]
+            own = state | {name: state[name].lerp(local[name], self.settings.own_weight) for name in trained}
             experts.append(Scorer(self.encoder(own, step), own[_head(step)], context.rows(step)))
         router = Scorer(self.encoder(state), state[_ROUTER], list(range(len(context.arrived(task)))))
         return Mixture(router, experts, self._log_prior(task, local)).to(context.device)

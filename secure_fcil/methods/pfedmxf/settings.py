@@ -25,6 +25,7 @@ class PFedMxFSettings(TrainingSettings):
     capacities: list[Annotated[float, Field(gt=0, le=1)]] | None = None
     refit: bool | None = None
     ridge: PositiveFloat = 0.3
+    own_weight: float = Field(0.3, ge=0, le=1)
     dp_training_share: float = Field(0.1, ge=0.01, le=0.9)
 
 
