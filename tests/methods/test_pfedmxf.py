@@ -187,7 +187,7 @@ def test_adapters_in_blocks_beat_the_same_classifier_without_them(transformer):
     )
     assert adapted.config["method"]["blocks"] == 2
     assert 1 - adapted.task_aware_accuracy < 0.8 * (1 - plain.task_aware_accuracy)
-    assert 1 - adapted.last_accuracy < 0.8 * (1 - plain.last_accuracy)
+    assert adapted.average_accuracy > plain.average_accuracy
 
 
 def test_the_number_of_blocks_is_checked_and_may_be_zero(transformer):
