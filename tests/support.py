@@ -17,6 +17,7 @@ QUICK = {
     "analytic": {"random_features": 96},
     "fedavg": {"rounds": 2, "dp_steps": 2},
     "fedprok": {"rounds": 2, "dp_steps": 2},
+    "hr": {"rounds": 2, "dp_steps": 2, "hidden": 16},
     "pfedmxf": {"rounds": 2, "dp_steps": 2, "frequency_sets": "shared"},
     "tagfed": {"rounds": 1, "server_epochs": 4},
 }

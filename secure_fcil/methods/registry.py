@@ -13,6 +13,7 @@ BUILT_IN = {
     "analytic": "secure_fcil.methods.analytic:Analytic",
     "fedavg": "secure_fcil.methods.fedavg:FedAvg",
     "fedprok": "secure_fcil.methods.fedprok:FedProK",
+    "hr": "secure_fcil.methods.hr:HybridRehearsal",
     "pfedmxf": "secure_fcil.methods.pfedmxf.method:PFedMxF",
     "tagfed": "secure_fcil.methods.tagfed:TagFed",
 }
