@@ -63,7 +63,7 @@ class Autoencoder(nn.Module):
     def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the log-variance of each example's code."""
         features = self.features(x)
-        learned = self.log_variance(features[:, -self.log_variance.in_features :])
+        learned = self.log_variance(features[:, self.centre.numel() :])
         bounded = _LOG_VARIANCE_RANGE * (learned / _LOG_VARIANCE_RANGE).tanh()
         return self.mean(features), bounded + 2 * math.log(_INITIAL_STD)
 
