@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from secure_fcil.config_file import ConfigSource, Overrides, load_config
+from secure_fcil.config_file import IN_MEMORY, ConfigSource, Overrides, load_config
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,7 +23,6 @@ DEMO = {
     "split": {"clients": 3},
     "method": {"name": "analytic", "random_features": 768},
 }
-_IN_MEMORY = "(given in Python)"
 
 
 def run(
@@ -44,7 +43,7 @@ def run(
     and `test` are (x, y) pairs or torch data sets. Without `out`, nothing but the result is kept.
     """
     started = time.monotonic()
-    checked = load_config(config, overrides, train=None if train is None else _IN_MEMORY)
+    checked = load_config(config, overrides, train=None if train is None else IN_MEMORY)
     from secure_fcil.federation.engines import engine
     from secure_fcil.progress import display
 
@@ -72,7 +71,7 @@ def plan(
     test: object = None,
 ) -> "Plan":
     """What `run` would send, what would protect it, and the noise. Nothing is trained or sent."""
-    checked = load_config(config, overrides, train=None if train is None else _IN_MEMORY)
+    checked = load_config(config, overrides, train=None if train is None else IN_MEMORY)
     from secure_fcil.federation.experiment import prepare
     from secure_fcil.federation.plan import make_plan
 
@@ -86,8 +85,13 @@ def list_methods() -> list[dict[str, Any]]:
     return describe_methods()
 
 
-def report(*runs: Folder, out: Folder | None = None) -> Path:
-    """Write one HTML report on finished runs: by default, report.html in the first one's folder."""
+def report(*runs: Folder, out: Folder | None = None, show_records: bool = False) -> Path:
+    """Write one HTML report on finished runs: by default, report.html in the first one's folder.
+
+    Attacks' pictures of records are in it only if the data is public, or with `show_records`.
+    """
     from secure_fcil.reporting.report import write_report
 
-    return write_report([Path(folder) for folder in runs], None if out is None else Path(out))
+    return write_report(
+        [Path(folder) for folder in runs], None if out is None else Path(out), show_records=show_records
+    )

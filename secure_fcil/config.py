@@ -44,6 +44,7 @@ class Scale(Section):
 class DataConfig(Section):
     train: str = Field(min_length=1)
     test: str | None = None
+    public: bool = False
     holdout: float = Field(0.2, gt=0, lt=1)
     validate_on_holdout: bool = False
     classes: list[Name] | None = None
@@ -114,6 +115,7 @@ class FederationConfig(Section):
     port: int = Field(0, ge=0, le=65535)
     timeout: float | None = Field(None, gt=0, le=1e6)
     threads: int | None = Field(None, ge=1, le=1024)
+    attack_sample_bytes: int = Field(2**26, ge=0, le=2**33)
 
 
 class Config(Section):

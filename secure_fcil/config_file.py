@@ -19,6 +19,8 @@ ConfigSource = str | PathLike[str] | Mapping[str, Any] | Config
 Overrides = Iterable[str] | Mapping[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
 
+IN_MEMORY = "(given in Python)"
+
 _NOT_PATHS = ("digits",)
 _MAX_PROBLEMS = 10
 _NEEDED = {"data": '[data] with train = "digits" or a path', "tasks": "[tasks] with, say, count = 5"}
@@ -39,7 +41,7 @@ def load_config(source: ConfigSource, overrides: Overrides = (), *, train: str |
         _anchor_paths(fields, folder)
         if str(folder) not in sys.path:
             sys.path.append(str(folder))  # For the user's own modules; last, so that they shadow nothing.
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides)
     for key, value in pairs:
         _assign(fields, key, _plain(value))
     _anchor_paths(fields, Path.cwd())
@@ -89,14 +91,24 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
             fields["data"][key] = str((folder / os.path.expanduser(value)).resolve())  # noqa: PTH111
 
 
-def _parse_override(text: str) -> tuple[str, Any]:
+def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise ConfigError(f"--set {text!r} is not key=value. Write, say, --set privacy.epsilon=8.")
+    return key, _parse_value(value)
+
+
+def parse_values(text: str) -> list[Any]:
+    """Values between commas: a TOML array's items, or else each one as in `--set`."""
+    values = _parse_value(f"[{text}]")
+    return values if isinstance(values, list) else [_parse_value(part.strip()) for part in text.split(",")]
+
+
+def _parse_value(text: str) -> Any:
     try:
-        return key, tomllib.loads(f"value = {value}")["value"]
+        return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return key, value
+        return text
 
 
 def _assign(fields: dict[str, Any], key: str, value: Any) -> None:

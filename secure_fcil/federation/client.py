@@ -7,10 +7,12 @@ from pathlib import Path
 from threading import Event
 
 import numpy as np
+import torch
 
 from secure_fcil.errors import FederationError, UploadError
 from secure_fcil.federation.client_store import ClientStore, open_store
 from secure_fcil.federation.program import Program
+from secure_fcil.federation.sample import Sample
 from secure_fcil.federation.shard import Shard, Steward
 from secure_fcil.methods.interface import State
 from secure_fcil.privacy.fixed_point import Layout
@@ -57,6 +59,7 @@ class Client:
         self._seal = make_seal(member.key, member.run, len(program.clients))
         self._charter = program.charter(member.run, self._seal.key_id)
         self._steward = Steward(program, member.name, member.shard, store.database, stopped)
+        self._tasks, self._sample = member.shard.tasks, Sample(program, store)
         self._have, self._state = 0, program.initial_state()
 
     def run(self, link: Link) -> State:
@@ -110,6 +113,11 @@ class Client:
         except UploadError:
             self._store.commit()  # That an upload was refused shows, so its charge stands.
             raise
+        places = torch.from_numpy(self._tasks[program.exchanges[index].task])
+        if seen := data.witnessed:
+            self._sample.keep_encodings(index, seen, places[seen.positions])
+        else:
+            self._sample.keep_sums(index, state, before, uploads, len(places))
         if (local or before) and (after := to_blocks(local)) != before:
             self._store.keep("local", index, after)
             if program.method.personalised:

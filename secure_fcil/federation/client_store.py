@@ -1,4 +1,4 @@
-"""A client's one durable file: its ledger, its own state and its last uploads, written together."""
+"""A client's durable file: its ledger, its own state, its last uploads and its sample, written together."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -30,9 +30,10 @@ def create_store(path: Path) -> None:
 class ClientStore:
     """Nothing is durable until `commit`, and then all of it is."""
 
-    def __init__(self, database: sqlite3.Connection, run: str) -> None:
+    def __init__(self, database: sqlite3.Connection, run: str, path: Path) -> None:
         self.database = database
-        self._run = run
+        self.path = path
+        self.run = run
 
     def upload(self, exchange: int) -> list[bytes]:
         """The sealed upload already made for this exchange, if any."""
@@ -41,7 +42,7 @@ class ClientStore:
     def last_upload(self) -> int:
         """The last exchange for which an upload is kept, or -1."""
         query = "SELECT coalesce(max(exchange), -1) FROM blocks WHERE run = ? AND kind = 'upload'"
-        return self.database.execute(query, [self._run]).fetchone()[0]
+        return self.database.execute(query, [self.run]).fetchone()[0]
 
     def local_before(self, exchange: int) -> list[bytes]:
         return self._before("local", exchange)
@@ -49,32 +50,42 @@ class ClientStore:
     def personal_after(self, task: int) -> list[bytes]:
         return self._before("personal", task + 1)
 
+    def specimen(self, exchange: int) -> list[bytes]:
+        return self._blocks("specimen", exchange)
+
+    def specimen_bytes(self, *, before: int) -> int:
+        query = "SELECT total(length(data)) FROM blocks WHERE run = ? AND kind = 'specimen' AND exchange < ?"
+        return int(self.database.execute(query, [self.run, before]).fetchone()[0])
+
     def _before(self, kind: str, end: int) -> list[bytes]:
         query = "SELECT max(exchange) FROM blocks WHERE run = ? AND kind = ? AND exchange < ?"
-        return self._blocks(kind, self.database.execute(query, [self._run, kind, end]).fetchone()[0])
+        return self._blocks(kind, self.database.execute(query, [self.run, kind, end]).fetchone()[0])
 
     def _blocks(self, kind: str, exchange: int | None) -> list[bytes]:
         query = "SELECT data FROM blocks WHERE run = ? AND kind = ? AND exchange = ? ORDER BY position"
-        return [data for (data,) in self.database.execute(query, [self._run, kind, exchange])]
+        return [data for (data,) in self.database.execute(query, [self.run, kind, exchange])]
 
     def keep(self, kind: str, exchange: int, blocks: Iterable[bytes]) -> None:
         """Store an "upload" or "local" state. The one before it stays too, for an exchange done again."""
-        scope = {"run": self._run, "kind": kind, "exchange": exchange}
+        scope = {"run": self.run, "kind": kind, "exchange": exchange}
         self.database.execute(
             "DELETE FROM blocks WHERE run = :run AND kind = :kind AND exchange IS NOT "
             "(SELECT max(exchange) FROM blocks WHERE run = :run AND kind = :kind AND exchange < :exchange)",
             scope,
         )
-        self._insert(kind, exchange, blocks)
+        self._put(kind, exchange, blocks)
 
     def keep_personal(self, task: int, blocks: Iterable[bytes]) -> None:
         """Store the local state as the client's own model of a task, so that it can be scored later."""
-        query = "DELETE FROM blocks WHERE run = ? AND kind = 'personal' AND exchange = ?"
-        self.database.execute(query, [self._run, task])
-        self._insert("personal", task, blocks)
+        self._put("personal", task, blocks)
 
-    def _insert(self, kind: str, exchange: int, blocks: Iterable[bytes]) -> None:
-        rows = ((self._run, kind, exchange, position, block) for position, block in enumerate(blocks))
+    def keep_specimen(self, exchange: int, blocks: Iterable[bytes]) -> None:
+        self._put("specimen", exchange, blocks)
+
+    def _put(self, kind: str, exchange: int, blocks: Iterable[bytes]) -> None:
+        query = "DELETE FROM blocks WHERE run = ? AND kind = ? AND exchange = ?"
+        self.database.execute(query, [self.run, kind, exchange])
+        rows = ((self.run, kind, exchange, position, block) for position, block in enumerate(blocks))
         self.database.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?, ?)", rows)
 
     def commit(self) -> None:
@@ -91,7 +102,7 @@ def open_store(path: Path, run: str) -> Iterator[ClientStore]:
             )
             if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
                 raise PrivacyError(f"{path} was written by a newer secure-fcil. Upgrade to read it.")
-            yield ClientStore(database, run)
+            yield ClientStore(database, run, path)
     except sqlite3.DatabaseError as error:
         raise PrivacyError(
             f"The ledger {path} cannot be used ({error}). It holds what the records have spent, so the "

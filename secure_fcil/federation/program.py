@@ -80,7 +80,7 @@ class Program:
         return Layout(sums, ckks.digit_bits(len(self.clients)))
 
     @cached_property
-    def _encodings_in_a_life(self) -> int:
+    def encodings_in_a_life(self) -> int:
         counts = (
             sum(n for release, n in life.items() if isinstance(release, Encodings)) for life in self.lives()
         )
@@ -90,7 +90,7 @@ class Program:
         privacy = self.config.privacy
         if (dfil := privacy.dfil_by_client.get(client, privacy.dfil)) is None:
             return None
-        releases = self._encodings_in_a_life
+        releases = self.encodings_in_a_life
         return FisherBudget(
             dfil / releases if privacy.dfil_scope == "run" else dfil, releases, privacy.dfil_statistic
         )

@@ -23,7 +23,8 @@ FORMAT_VERSION = 1
 
 _MANIFEST, _CLIENTS, _SERVER, _KEY = "run.json", "clients", "server", "federation.key"
 # These change how a run is carried out or where its files are, but not what it is.
-_FREE = {"device", "data.train", "data.test", "federation.port", "federation.timeout", "federation.threads"}
+_FREE = {"device", *(f"data.{key}" for key in ("train", "test", "public"))}
+_FREE |= {f"federation.{key}" for key in ("port", "timeout", "threads")}
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,11 @@ class RunDirectory:
 
 @contextmanager
 def open_run(
-    path: Path, config: Config, digests: Mapping[str, str], clients: Sequence[str]
+    path: Path,
+    config: Config,
+    digests: Mapping[str, str],
+    clients: Sequence[str],
+    fix: str = "Choose another --out",
 ) -> Iterator[RunDirectory]:
     """Start a run in `path`, or go on with the same one, and keep other processes out meanwhile."""
     path = path.resolve()
@@ -57,7 +62,7 @@ def open_run(
         try:
             path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(path / ".lock", timeout=0))
-            run = _run_id(path, config.model_dump(mode="json"), dict(digests))
+            run = _run_id(path, config.model_dump(mode="json"), dict(digests), fix)
             directory = RunDirectory(path, run, config.privacy.encryption)
             if not (directory.finished or (path / _CLIENTS).exists()):
                 _create_clients(directory, clients)
@@ -70,7 +75,7 @@ def open_run(
         yield directory
 
 
-def _run_id(path: Path, config: dict[str, Any], digests: dict[str, str]) -> str:
+def _run_id(path: Path, config: dict[str, Any], digests: dict[str, str], fix: str) -> str:
     manifest = path / _MANIFEST
     if not manifest.exists():
         if taken := [name for name in (_CLIENTS, _SERVER, RESULT) if (path / name).exists()]:
@@ -78,10 +83,7 @@ def _run_id(path: Path, config: dict[str, Any], digests: dict[str, str]) -> str:
         fields = {"format_version": FORMAT_VERSION, "run": secrets.token_hex(16)}
         text = json.dumps(fields | {"config": config, "digests": digests}, indent=2)
         write_atomically(manifest, [text.encode(), b"\n"])
-    try:
-        stored = json.loads(manifest.read_bytes())
-        if stored["format_version"] > FORMAT_VERSION:
-            raise FederationError(f"{manifest} was written by a newer secure-fcil. Upgrade to read it.")
+    with _manifest(path) as stored:
         before, now = dict(_flat(stored["config"])), dict(_flat(config))
         changes = [
             f"{key} was {json.dumps(value)} and is now {json.dumps(now.get(key))}"
@@ -91,13 +93,29 @@ def _run_id(path: Path, config: dict[str, Any], digests: dict[str, str]) -> str:
             f"the {name} has changed" for name, value in stored["digests"].items() if digests[name] != value
         ]
         run = stored["run"]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise FederationError(f"{manifest} is damaged. Restore it, or choose another --out.") from error
     if changes:
-        raise ConfigError(
-            f"{path} holds another run: {'; '.join(changes[:5])}. Choose another --out, or undo the change."
-        )
+        raise ConfigError(f"{path} holds another run: {'; '.join(changes[:5])}. {fix}, or undo the change.")
     return run
+
+
+@contextmanager
+def _manifest(path: Path) -> Iterator[dict[str, Any]]:
+    manifest = path / _MANIFEST
+    try:
+        stored = json.loads(manifest.read_bytes())
+        if stored["format_version"] > FORMAT_VERSION:
+            raise FederationError(f"{manifest} was written by a newer secure-fcil. Upgrade to read it.")
+        yield stored
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FederationError(
+            f"{manifest} is missing or damaged. Restore it, or choose another --out."
+        ) from error
+
+
+def stored_config(path: Path) -> dict[str, Any]:
+    """The resolved configuration that the run in `path` was started with."""
+    with _manifest(path) as stored:
+        return dict(stored["config"])
 
 
 def _flat(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -26,6 +26,11 @@ SettingsT = TypeVar("SettingsT", bound=Section)
 _NOISE_HEADROOM = 2**20
 
 
+def entries(state: State, prefix: str) -> State:
+    """Those whose names start with `prefix`, without it."""
+    return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+
+
 @dataclass(frozen=True)
 class Exchange:
     """One trip from the clients to the total and back.
@@ -151,6 +156,13 @@ class Method(ABC, Generic[SettingsT]):
         self, task: int, state: State, local: State, client: int
     ) -> torch.nn.Module | None:
         """One client's own model, of the same form. A method defines this, `predictor` or both."""
+        return None
+
+    def codec(self, task: int, state: State) -> tuple[torch.nn.Module, torch.nn.Module | None] | None:
+        """For `attack`: a module built as the encoder that `task` gives to `rows`, and its decoder, if any.
+
+        `state` is the one after the task. The encoder's weights are then set to those of each release.
+        """
         return None
 
     @property

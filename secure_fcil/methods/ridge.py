@@ -26,6 +26,11 @@ def _lower(packed: Tensor, width: int) -> Tensor:
     return upper.T
 
 
+def unpack(packed: Tensor, width: int) -> Tensor:
+    lower = _lower(packed, width)
+    return lower + lower.tril(-1).T
+
+
 def solve(packed: Tensor, class_sums: Tensor, ridge: float) -> Tensor:
     """The [classes, width] weights that minimise the squared error to one-hot labels, plus the ridge."""
     gram = _lower(packed, class_sums.shape[1])

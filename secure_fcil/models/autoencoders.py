@@ -77,6 +77,15 @@ class Autoencoder(nn.Module):
         return torch.add(self.centre, centred.unflatten(1, self.shape), alpha=self.spread)
 
 
+class Decoder(nn.Module):
+    def __init__(self, autoencoder: Autoencoder) -> None:
+        super().__init__()
+        self.autoencoder = autoencoder
+
+    def forward(self, codes: Tensor) -> Tensor:
+        return self.autoencoder.decode(codes)
+
+
 class _Gain(nn.Module):
     def __init__(self, gain: float) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from secure_fcil.errors import PrivacyError
 from secure_fcil.privacy import dfil
 from secure_fcil.privacy.fisher_ledger import FisherLedger
-from secure_fcil.privacy.handle import Encode, Handle, TaskData
+from secure_fcil.privacy.handle import Encode, Handle, TaskData, Witnessed
 from secure_fcil.privacy.releases import (
     Count,
     Encoded,
@@ -42,7 +42,7 @@ class ExactHandle(Handle):
 
     def _rows(self, release: Encodings, encoder: Encode) -> Encoded:
         positions = self._chosen(release)
-        records, noise_std = self._data.records.subset(positions), 0.0
+        records, noised, noise_std = self._data.records.subset(positions), encoder, 0.0
         with torch.no_grad():
             nothing = encoder(self._probe()[0])[:0].float().cpu()
         if self._fisher:
@@ -54,10 +54,12 @@ class ExactHandle(Handle):
                 statistic=budget.statistic,
             )
             self._fisher.charge([self._data.ids[position] for position in positions], found.record_dfil)
-            encoder = partial(dfil.release, encoder, noise_std=(noise_std := found.noise_std))
+            noised = partial(dfil.release, encoder, noise_std=(noise_std := found.noise_std))
         with torch.no_grad():
-            values = torch.cat([nothing, *(encoder(x).float().cpu() for x, _ in self._batches(records))])
-        return Encoded(values, torch.from_numpy(records.labels), noise_std)
+            values = torch.cat([nothing, *(noised(x).float().cpu() for x, _ in self._batches(records))])
+        encoded = Encoded(values, torch.from_numpy(records.labels), noise_std)
+        self.witnessed = self.witnessed or Witnessed(encoder, encoded, positions)
+        return encoded
 
     def _chosen(self, release: Encodings) -> np.ndarray:
         """Positions in random order, so that the order of the client's files does not show."""

@@ -20,6 +20,7 @@ from secure_fcil.privacy.releases import (
     Factors,
     Loss,
     Release,
+    Sgd,
     Statistic,
     Training,
 )
@@ -48,6 +49,15 @@ class TaskData:
     stopped: Event | None = None
 
 
+@dataclass(frozen=True)
+class Witnessed:
+    """A call of `rows`, with the `positions` of its records among the task's."""
+
+    encoder: Encode
+    encoded: Encoded
+    positions: np.ndarray
+
+
 class Handle(ABC):
     """What the handles with and without DP share. See `PrivateData` for the verbs."""
 
@@ -57,6 +67,7 @@ class Handle(ABC):
         self._device = device
         self.client = data.client
         self.dfil: float | None = None
+        self.witnessed: Witnessed | None = None
 
     def rows(self, release: Encodings, encoder: Encode) -> Encoded:
         with self._releasing(release):
@@ -92,6 +103,8 @@ class Handle(ABC):
             for _ in self._gradients(release, model, loss, count, encode):
                 if penalty is not None:
                     penalty().backward(inputs=parameters)
+                if isinstance(release, Sgd) and release.max_gradient_norm:
+                    nn.utils.clip_grad_norm_(parameters, release.max_gradient_norm, foreach=True)
                 optimizer.step()
                 optimizer.zero_grad()
 

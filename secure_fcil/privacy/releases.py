@@ -36,7 +36,10 @@ class Statistic:
 
 @dataclass(frozen=True, kw_only=True)
 class Sgd:
-    """Training without DP: `epochs` shuffled passes in batches of at most `batch_size`."""
+    """Training without DP: `epochs` shuffled passes in batches of at most `batch_size`.
+
+    A step's whole gradient, the penalty's included, is shortened to `max_gradient_norm`.
+    """
 
     name: str
     epochs: int
@@ -44,6 +47,7 @@ class Sgd:
     learning_rate: float
     momentum: float = 0.0
     weight_decay: float = 0.0
+    max_gradient_norm: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,17 +34,50 @@ class PlainSeal:
         return blocks
 
 
-class EncryptedSeal:
-    """Sums under CKKS and states under AES-GCM, each bound to its run, its exchange and the key."""
+class StateSeal:
+    """Named blocks under AES-GCM, bound to their run, their exchange and the key."""
 
-    def __init__(self, key: FederationKey, run: str, clients: int) -> None:
+    def __init__(self, key: FederationKey, run: str) -> None:
         self.key_id = key.id
         self._run = run
         self._state_key = algorithms.AES(key.state_key)
-        self._cipher = ckks.Cipher(key.ckks_secret, clients)
 
     def _binding(self, exchange: int, part: str) -> bytes:
         return f"{self._run}/{exchange}/{part}/{self.key_id.hex()}".encode()
+
+    def seal_state(self, blocks: Iterable[bytes], exchange: int, part: str) -> list[bytes]:
+        nonce = os.urandom(_NONCE_BYTES)
+        encryptor = Cipher(self._state_key, modes.GCM(nonce)).encryptor()
+        encryptor.authenticate_additional_data(self._binding(exchange, part))
+        body = [encryptor.update(block) for block in blocks]
+        encryptor.finalize()
+        return [_STATE_VERSION + nonce + encryptor.tag, *body]
+
+    def open_state(self, blocks: Iterable[bytes], exchange: int, part: str) -> Iterable[bytes]:
+        body = iter(blocks)
+        head = next(body, b"")
+        try:
+            version, nonce, tag = head[:1], head[1 : 1 + _NONCE_BYTES], head[1 + _NONCE_BYTES :]
+            if version != _STATE_VERSION:
+                raise ValueError("unknown version")
+            decryptor = Cipher(self._state_key, modes.GCM(nonce, tag)).decryptor()
+            decryptor.authenticate_additional_data(self._binding(exchange, part))
+            plain = [decryptor.update(block) for block in body]
+            decryptor.finalize()
+        except (InvalidTag, ValueError) as error:
+            raise UploadError(
+                "The model's state does not open: it is damaged, or was sealed with another key or for "
+                "another run or exchange."
+            ) from error
+        return plain
+
+
+class EncryptedSeal(StateSeal):
+    """Sums under CKKS too, with the same binding."""
+
+    def __init__(self, key: FederationKey, run: str, clients: int) -> None:
+        super().__init__(key, run)
+        self._cipher = ckks.Cipher(key.ckks_secret, clients)
 
     def _check_values(self, layout: Layout, exchange: int) -> np.ndarray:
         """A number for each ciphertext. Its total shows a missing, repeated or misplaced upload."""
@@ -83,32 +116,6 @@ class EncryptedSeal:
                 "each contributor, under this key. It was discarded."
             )
         return slots[:-1]
-
-    def seal_state(self, blocks: Iterable[bytes], exchange: int, part: str) -> list[bytes]:
-        nonce = os.urandom(_NONCE_BYTES)
-        encryptor = Cipher(self._state_key, modes.GCM(nonce)).encryptor()
-        encryptor.authenticate_additional_data(self._binding(exchange, part))
-        body = [encryptor.update(block) for block in blocks]
-        encryptor.finalize()
-        return [_STATE_VERSION + nonce + encryptor.tag, *body]
-
-    def open_state(self, blocks: Iterable[bytes], exchange: int, part: str) -> Iterable[bytes]:
-        body = iter(blocks)
-        head = next(body, b"")
-        try:
-            version, nonce, tag = head[:1], head[1 : 1 + _NONCE_BYTES], head[1 + _NONCE_BYTES :]
-            if version != _STATE_VERSION:
-                raise ValueError("unknown version")
-            decryptor = Cipher(self._state_key, modes.GCM(nonce, tag)).decryptor()
-            decryptor.authenticate_additional_data(self._binding(exchange, part))
-            plain = [decryptor.update(block) for block in body]
-            decryptor.finalize()
-        except (InvalidTag, ValueError) as error:
-            raise UploadError(
-                "The model's state does not open: it is damaged, or was sealed with another key or for "
-                "another run or exchange."
-            ) from error
-        return plain
 
 
 Seal = PlainSeal | EncryptedSeal

@@ -18,9 +18,9 @@ from secure_fcil.methods.hr.replay import Examples, Past, recoded
 from secure_fcil.methods.hr.settings import HrSettings
 from secure_fcil.methods.hr.space import Space
 from secure_fcil.methods.interface import Context, Exchange, Method, State, Totals
-from secure_fcil.models.autoencoders import Autoencoder
+from secure_fcil.models.autoencoders import Autoencoder, Decoder
 from secure_fcil.privacy.fixed_point import Sum
-from secure_fcil.privacy.releases import Encodings, PrivateData, Training
+from secure_fcil.privacy.releases import Encodings, PrivateData, Sgd, Training
 
 CENTROIDS = "centroids"
 _MEMORY = "memory"
@@ -63,6 +63,10 @@ class HybridRehearsal(Method[HrSettings]):
         coding = [] if self.settings.exemplars == "raw" else [self.autoencoder(state)]
         return nn.Sequential(self.space, *coding).eval()
 
+    def codec(self, task: int, state: State) -> tuple[nn.Module, nn.Module | None]:
+        rebuilds_inputs = self.space.shape == self.context.input_shape and self.settings.exemplars == "latent"
+        return self.encoder(state), Decoder(self.autoencoder(state)) if rebuilds_inputs else None
+
     def initial_state(self) -> State:
         weights = trained_weights(self.context, model := self.autoencoder({}))
         weights.pop("centre", None)
@@ -87,8 +91,9 @@ class HybridRehearsal(Method[HrSettings]):
     def _rounds(self, task: int) -> list[Exchange]:
         settings, training = self.settings, self._training
         rounds = averaging.rounds(task, self._shapes, training, settings.rounds)
-        if self.context.private:
+        if not isinstance(training, Sgd):
             return rounds  # They share one release, and so one share of the budget.
+        training = replace(training, max_gradient_norm=settings.max_gradient_norm)
         decays = (settings.learning_rate_decay ** (n / max(1, len(rounds) - 1)) for n in range(len(rounds)))
         return [
             replace(exchange, reads=(replace(training, learning_rate=training.learning_rate * decay),))

@@ -13,6 +13,7 @@ class HrSettings(TrainingSettings):
     """docs/hr.md describes each key."""
 
     learning_rate_decay: float = Field(0.2, gt=0, le=1)
+    max_gradient_norm: float = Field(3.0, gt=0, le=1e9)
     latent: int | None = Field(None, ge=1, le=4096)
     hidden: int = Field(64, ge=1, le=8192)
 

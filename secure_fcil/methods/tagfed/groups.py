@@ -31,10 +31,6 @@ def group_of(logits: Tensor, columns: Sequence[Sequence[int]]) -> int:
     return int((normalize(tasks, dim=1) @ (logits / _SOFTENING).softmax(1).mean(0)).argmax())
 
 
-def entries(state: State, prefix: str) -> State:
-    return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
-
-
 def train_model(model: nn.Module, uploads: Sequence[Upload], settings: TagFedSettings) -> None:
     """Train a task's model on its group's rows.
 

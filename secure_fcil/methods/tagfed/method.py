@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from secure_fcil.errors import ConfigError
 from secure_fcil.methods.features import one_hot
-from secure_fcil.methods.interface import Context, Exchange, Method, State, Totals
+from secure_fcil.methods.interface import Context, Exchange, Method, State, Totals, entries
 from secure_fcil.methods.tagfed import groups
 from secure_fcil.methods.tagfed.losses import ClientLoss, log_prior
 from secure_fcil.methods.tagfed.network import Blueprint, Network
@@ -127,12 +127,15 @@ class TagFed(Method[TagFedSettings]):
                 self._sub_network(tag, local).load(),
                 self._server_model(tag, state),
                 self.settings.server_share,
-                groups.entries(state, f"spread/{tag}/"),
+                entries(state, f"spread/{tag}/"),
                 columns,
             )
             for tag, columns in self._columns(task).items()
         ]
         return PersonalModel(models, len(self.context.arrived(task)))
+
+    def codec(self, task: int, state: State) -> tuple[nn.Module, None]:
+        return self._blueprint.network(self.context.curriculum.tasks[task]).encoder, None
 
     def _train(
         self, release: Sgd, step: int, state: State, data: PrivateData, local: State, counts: Tensor
@@ -179,7 +182,7 @@ class TagFed(Method[TagFedSettings]):
         )
 
     def _server_model(self, tag: int, state: State) -> nn.Module | None:
-        if not (weights := groups.entries(state, f"model/{tag}/")):
+        if not (weights := entries(state, f"model/{tag}/")):
             return None
         model = self._blueprint.classifier(self._tasks[tag])
         model.load_state_dict(weights)
