@@ -1,4 +1,4 @@
-"""Plans, methods and results as text."""
+"""Plans, methods, results, attacks and sweeps as text."""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,10 +7,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from secure_fcil.reporting.formats import counted, duration, percent, size, spent
+from secure_fcil.reporting.formats import counted, duration, figure, interval, percent, rate, size, spent
 
 if TYPE_CHECKING:
+    from attacks.sweeps.summary import SweepResult
     from secure_fcil.federation.plan import Plan
+    from secure_fcil.reporting.attack_result import AttackResult
     from secure_fcil.reporting.result import Result
 
 _MAX_CONTENTS = 3
@@ -100,3 +102,41 @@ def show_result(result: "Result") -> None:
     _print(f"{size(result.bytes_up)} up, {size(result.bytes_down)} down, {duration(result.seconds)}.")
     for note in result.notes:
         _print(f"Note: {note}")
+
+
+def show_attack(result: "AttackResult") -> None:
+    for found in result.findings:
+        _print(f"{found.view}. Guessing the mean gives an MSE of {figure(found.prior_mse)}.")
+        named = [(score.name, score) for score in (*found.attacks, found.baseline)]
+        named += [(f"class size: {score.name}", score) for score in found.by_class_size]
+        named += [(f"control: {score.name}", score) for score in found.controls]
+        _table(
+            ["Attack", "MSE", "PSNR", "Re-identified"],
+            ([name, interval(s.mse), interval(s.psnr), rate(s.reidentified)] for name, s in named),
+        )
+        if found.linked:
+            _print(f"An attacker that holds the gallery links {rate(found.linked)} of the victims.")
+    if audit := result.audit:
+        guessings = [(each.name, each) for each in audit.attacks] + [("control: no noise", audit.control)]
+        _table(
+            ["Judged from", "Guesses", "Correct", "Epsilon is at least"],
+            ([name, str(g.guesses), str(g.correct), f"{g.epsilon_lower_bound:.2f}"] for name, g in guessings),
+        )
+    if result.dfil:
+        exists = " No such attacker exists here." * (result.unbiased_exists is False)
+        _print(
+            f"At dFIL {spent(result.dfil)}, an unbiased attacker's MSE is at least "
+            f"{figure(result.bound_unbiased)}.{exists} Any attacker's is at least "
+            f"{figure(result.bound_van_trees)} on inputs smoothed by noise of deviation {result.prior_std}."
+        )
+    for note in result.notes:
+        _print(f"Note: {note}")
+    _print(f"Verdict on {result.target}: {result.verdict}. {result.reason}")
+
+
+def show_sweep(sweep: "SweepResult") -> None:
+    from attacks.sweeps.files import HEADINGS, table
+
+    _table(HEADINGS, table(sweep))
+    for series in sweep.series:
+        _print(f"{series.name}: " * bool(series.name) + series.conclusion)

@@ -1,6 +1,10 @@
 """How the report writes its numbers."""
 
 from decimal import ROUND_CEILING, Context
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from secure_fcil.reporting.attack_result import Estimate
 
 MISSING = "n/a"
 
@@ -31,3 +35,15 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def rate(estimate: "Estimate") -> str:
+    return f"{percent(estimate.value)} ({percent(estimate.low)} to {percent(estimate.high)})"
+
+
+def figure(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.3g}"
+
+
+def interval(estimate: "Estimate | None") -> str:
+    return MISSING if estimate is None else f"{figure(estimate.value)} ± {estimate.high - estimate.value:.2g}"

@@ -76,14 +76,18 @@ def _chart(x_label: str, y_label: str) -> tuple[Figure, Axes]:
     # Fixed margins: a layout engine draws each figure twice.
     figure.subplots_adjust(left=0.12, right=0.97, bottom=0.14, top=0.96)
     axes = figure.add_subplot()
-    axes.set_xlabel(x_label, color=INK)
-    axes.set_ylabel(y_label, color=INK)
+    styled(axes, x_label, y_label)
     axes.set_ylim(0, 1)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure, axes
+
+
+def styled(axes: Axes, x_label: str, y_label: str) -> None:
+    axes.set_xlabel(x_label, color=INK)
+    axes.set_ylabel(y_label, color=INK)
     axes.grid(axis="y", color=RULE)
     axes.tick_params(colors=INK, length=0, pad=6)
     axes.spines[:].set_visible(False)
-    return figure, axes
 
 
 def _step_chart(steps: int) -> tuple[Figure, Axes]:
@@ -111,4 +115,8 @@ def _legend(figure: Figure, title: str, entries: int) -> None:
 def _data_uri(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return embedded(buffer.getvalue(), "svg+xml")
+
+
+def embedded(image: bytes, kind: str = "png") -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"

@@ -1,22 +1,12 @@
 """result.json, the record of a finished run. docs/results-format.md describes every field."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
-from secure_fcil.errors import DataError
-from secure_fcil.files import write_atomically
 from secure_fcil.reporting.metrics import Accuracy, Fraction
+from secure_fcil.reporting.stored import load_stored, save_stored
 
 FILE_NAME = "result.json"
 FORMAT_VERSION = 1
@@ -74,43 +64,8 @@ class Result(Accuracy):
         return self
 
     def save(self, directory: Path | str) -> Path:
-        path = Path(directory) / FILE_NAME
-        try:
-            write_atomically(path, [self.model_dump_json(indent=2).encode(), b"\n"])
-        except OSError as error:
-            raise DataError(
-                f"{path} cannot be written: {error.strerror}. Choose a folder that you can write to."
-            ) from error
-        return path
+        return save_stored(self, Path(directory) / FILE_NAME)
 
     @classmethod
     def load(cls, directory: Path | str) -> Self:
-        path = Path(directory) / FILE_NAME
-        try:
-            fields = json.loads(path.read_bytes())
-        except (FileNotFoundError, NotADirectoryError) as error:
-            raise DataError(
-                f"{path} does not exist. Give the folder of a finished run: the --out of `secure-fcil run`."
-            ) from error
-        except OSError as error:
-            raise DataError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
-        except ValueError as error:
-            raise _damaged(path, "it is not JSON") from error
-        version = fields.get("format_version") if isinstance(fields, dict) else None
-        if not isinstance(version, int):
-            raise _damaged(path, "it has no format_version")
-        if version > FORMAT_VERSION:
-            raise DataError(
-                f"{path} has format {version}, and this version reads format {FORMAT_VERSION}. "
-                "Upgrade secure-fcil."
-            )
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            first = error.errors()[0]
-            place, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-            raise _damaged(path, f"{place}: {reason}" if place else reason) from error
-
-
-def _damaged(path: Path, reason: str) -> DataError:
-    return DataError(f"{path} is damaged ({reason}). Restore it, or repeat the run.")
+        return load_stored(cls, Path(directory) / FILE_NAME, FORMAT_VERSION)

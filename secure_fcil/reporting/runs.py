@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from secure_fcil.reporting.attack_result import AttackResult
 from secure_fcil.reporting.result import Result
 
 COLOURS = ("#0b62b4", "#c8500a", "#0a8060", "#a8408f", "#8a6d00", "#4b5565", "#6941c6", "#c01048")
@@ -19,12 +20,19 @@ class Run:
     letter: str
     colour: str
     result: Result
+    attacks: Sequence[AttackResult] = ()
 
 
-def load_runs(directories: Sequence[Path]) -> list[Run]:
+def load_runs(directories: Sequence[Path], *, show_records: bool = False) -> list[Run]:
     names = _short_names([directory.resolve() for directory in directories])
     return [
-        Run(name, _letter(index), COLOURS[index % len(COLOURS)], Result.load(directory))
+        Run(
+            name,
+            letter(index),
+            COLOURS[index % len(COLOURS)],
+            Result.load(directory),
+            AttackResult.load_all(directory, show_records=show_records),
+        )
         for index, (name, directory) in enumerate(zip(names, directories, strict=True))
     ]
 
@@ -76,6 +84,6 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
     return [Path(*path.parts[-depth:]).as_posix() for path in paths]
 
 
-def _letter(index: int) -> str:
+def letter(index: int) -> str:
     rounds, place = divmod(index, 26)
     return f"{chr(ord('A') + place)}{rounds or ''}"

@@ -1,0 +1,1 @@
+"""Attacks on what a run released, the bounds beside them, and sweeps of privacy against accuracy."""

@@ -1,0 +1,83 @@
+"""Gradient matching (Zhu et al., 2019; Geiping et al., 2020), with the labels recovered first.
+
+An update of several steps is taken for one gradient at the weights that it started from.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from scipy.optimize import nnls
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from attacks.attackers.optimiser import most_probable, of_unknown_noise, squared
+from attacks.attackers.priors import Prior
+from attacks.attackers.view import Function
+from secure_fcil.privacy.releases import Loss
+
+_STEPS = 400
+_PER_CLASS = 32
+_JITTER = 0.3
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a client descends: `loss` of its records, plus a term whose gradient is `constant`."""
+
+    parameters: Sequence[Tensor]
+    loss: Loss
+    encode: Function
+    classes: Sequence[int]
+    constant: Tensor | float = 0.0
+
+    def gradient(self, x: Tensor, labels: Tensor) -> Tensor:
+        # A loss that draws random numbers must draw the same ones at each step of the search.
+        with torch.random.fork_rng([x.device] if x.is_cuda else []):
+            torch.manual_seed(0)
+            loss = self.loss(self.encode(x), labels).mean()
+        return flat_gradient(loss, self.parameters, graph=x.requires_grad) + self.constant
+
+
+def flat_gradient(loss: Tensor, parameters: Sequence[Tensor], *, graph: bool = False) -> Tensor:
+    parts = torch.autograd.grad(loss, parameters, create_graph=graph, materialize_grads=True)
+    return torch.cat([part.flatten() for part in parts])
+
+
+def recovered_labels(objective: Objective, gradient: Tensor, count: int, prior: Prior) -> Tensor:
+    """The mix of the classes' typical gradients that is nearest to `gradient`, as `count` labels."""
+    classes = torch.tensor(objective.classes, device=gradient.device)
+    each = (label.expand(_PER_CLASS) for label in classes)
+    typical = torch.stack([objective.gradient(prior.draws(labels), labels) for labels in each]).double()
+    # The same least squares, with one equation for each class.
+    values, vectors = torch.linalg.eigh(typical @ typical.T)
+    roots = values.clamp(min=1e-6 * float(values[-1]) + 1e-30).sqrt()
+    scaled = normalize(vectors.T @ (typical @ gradient.double()) / roots, dim=0)
+    shares = (
+        torch.from_numpy(nnls((roots[:, None] * vectors.T).cpu().numpy(), scaled.cpu().numpy())[0]) + 1e-30
+    )
+    # Highest averages, as seats are dealt to parties.
+    seats = (shares[:, None] / (torch.arange(count) + 0.5)).flatten().topk(count).indices // count
+    return classes[seats.sort().values]
+
+
+def matching_inputs(
+    objective: Objective, gradient: Tensor, labels: Tensor, prior: Prior, effort: float
+) -> Tensor:
+    """Inputs with this direction of gradient. Learning rates and clipping change only its length."""
+    target, centres = normalize(gradient, dim=0), prior.centres(labels)
+
+    def misfit(x: Tensor) -> Tensor:
+        residual = squared(normalize(objective.gradient(x, labels), dim=0) - target)
+        return of_unknown_noise(residual, min(len(target), 64 * x.numel()))
+
+    blind, jitter = prior.hides_scale(lambda x: _each(objective, x, labels[:1])), _JITTER * (len(labels) > 1)
+    steps, resolution = effort * _STEPS, prior.spread.rest
+    return most_probable(
+        misfit, centres, prior, steps=steps, blind=blind, resolution=resolution, jitter=jitter
+    )
+
+
+@torch.enable_grad()
+def _each(objective: Objective, x: Tensor, label: Tensor) -> Tensor:
+    return normalize(torch.stack([objective.gradient(record, label) for record in x.split(1)]), dim=1)

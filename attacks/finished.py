@@ -1,0 +1,166 @@
+"""A finished run, opened again: its program, its clients' samples and, for the scorer, its data."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from attacks.attackers.priors import Prior
+from attacks.attackers.view import Function
+from attacks.options import Options
+from attacks.scoring import Scorer
+from secure_fcil.config_file import IN_MEMORY, load_config
+from secure_fcil.data.records import Records
+from secure_fcil.errors import ConfigError, DataError, suggest
+from secure_fcil.federation.client_store import open_store
+from secure_fcil.federation.experiment import Experiment, prepare
+from secure_fcil.federation.run_directory import RunDirectory, open_run, stored_config
+from secure_fcil.federation.sample import Sample
+from secure_fcil.federation.scaling import standardiser
+from secure_fcil.methods.interface import State
+from secure_fcil.models.backbones import HUB_PREFIX
+from secure_fcil.privacy.seal import make_seal
+from secure_fcil.reporting.result import Result
+
+_MAX_AUXILIARY_VALUES = 2**27
+# Each auxiliary record costs a pass through the backbone.
+_MAX_AUXILIARY_IF_PRETRAINED = 2000
+_GALLERY, _GALLERY_PER_CLASS = 500, 50
+
+
+class Given(NamedTuple):
+    """What a run was given in Python, and its folder therefore lacks."""
+
+    model: nn.Module | None = None
+    train: object = None
+    test: object = None
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The records of one attack, in three disjoint parts. `spare` are the decoys' labels."""
+
+    scorer: Scorer
+    spare: Tensor
+    prior: Prior
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    """`clients` are those whose samples the attack may read."""
+
+    experiment: Experiment
+    directory: RunDirectory
+    result: Result
+    clients: Sequence[str]
+    given: Given
+
+    def __post_init__(self) -> None:
+        for client in set(self.clients) - set(self.experiment.program.clients):
+            raise ConfigError(
+                f"{client!r} is no client of this run. {suggest(client, self.experiment.program.clients)}"
+            )
+
+    @property
+    def public(self) -> bool:
+        data = self.experiment.program.config.data
+        return data.public or (data.train == "digits" and data.test is None and self.given.test is None)
+
+    def specimens(self, client: str, exchanges: Sequence[int]) -> dict[int, State]:
+        with open_store(self.directory.store(client), self.directory.run) as store:
+            sample = Sample(self.experiment.program, store)
+            return {index: found for index in exchanges if (found := sample.specimen(index))}
+
+    def state_after(self, task: int) -> State:
+        program, stored = self.experiment.program, self.directory.checkpoints.after_task(task)
+        seal = make_seal(self.directory.key(), self.directory.run, len(program.clients))
+        return program.open_state(stored.exchange, stored.state, seal)
+
+    def hand(self, client: str) -> list[np.ndarray]:
+        """The client's positions in the training data, by task."""
+        return self.experiment.hands[self.experiment.program.clients.index(client)]
+
+    def from_inputs(self, function: Function) -> Function:
+        """`function` after the part of the backbone that the run computed ahead."""
+        if (ahead := self.experiment.ahead) is None:
+            return function
+        module = ahead.module.to(self.experiment.program.context.device)
+        return lambda x: function(module(x).flatten(1))
+
+    @cached_property
+    def _standardiser(self) -> Callable[[Tensor], Tensor] | None:
+        return standardiser(self.state_after(0))
+
+    def _read(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Positions run through the training data and then the test data."""
+        dataset, device = self.experiment.dataset, self.experiment.program.context.device
+        tested = positions >= len(dataset.train)
+        parts: list[Records] = [dataset.train.subset(positions[~tested])]
+        parts.append(dataset.test.subset(positions[tested] - len(dataset.train)))
+        order = torch.from_numpy(np.argsort(np.argsort(tested, kind="stable")))
+        read = (replace(part, transform=self._standardiser).read() for part in parts)
+        x, labels = (torch.cat(both)[order].to(device) for both in zip(*read, strict=True))
+        return x, labels
+
+    def cast(self, victims: np.ndarray, members: np.ndarray, options: Options) -> Cast:
+        """Decoys and auxiliary records are drawn from the run's other records: none of the `members`."""
+        dataset, schema = self.experiment.dataset, self.experiment.dataset.schema
+        labels = np.concatenate([dataset.train.labels, dataset.test.labels])
+        others = torch.randperm(len(labels)).numpy()
+        others = others[~np.isin(others, members)]
+        alike = others[np.isin(labels[others], classes := np.unique(labels[victims]))]
+        wanted = max(_GALLERY, _GALLERY_PER_CLASS * len(classes)) - len(victims)
+        decoys = alike[: min(max(wanted, _GALLERY_PER_CLASS), len(alike) // 2)]
+        if not len(decoys):
+            raise DataError(
+                "No other records of the victims' classes are left to compare with. Give more test data."
+            )
+        most = min(options.auxiliary, _MAX_AUXILIARY_VALUES // int(np.prod(schema.shape)))
+        if self.experiment.backbone.name.startswith(HUB_PREFIX) and "auxiliary" not in options.given():
+            most = min(most, _MAX_AUXILIARY_IF_PRETRAINED)
+        others = others[~np.isin(others, decoys)]
+        # Where there are too many, those of the victims' classes go first.
+        chosen = np.sort(np.argsort(~np.isin(labels[others], classes), kind="stable")[:most])
+        (x, _), (spare_x, spare) = self._read(victims), self._read(decoys)
+        pixels = schema.kind == "image"
+        prior = Prior.without(*self._read(others[chosen]), pixels, x)
+        names = [
+            name
+            for column in schema.columns
+            for name in (
+                [column.name]
+                if column.categories is None
+                else (f"{column.name} = {c}" for c in column.categories)
+            )
+        ]
+        return Cast(Scorer(x, spare_x, pixels, names), spare, prior)
+
+
+@contextmanager
+def finished_run(path: Path, client: str | None, given: Given) -> Iterator[FinishedRun]:
+    result, fields = Result.load(path), stored_config(path)
+    if fields["data"]["train"] == IN_MEMORY and given.train is None:
+        raise ConfigError(
+            f"{path} was run on data given in Python. Call secure_fcil.attack with the same train= and test=."
+        )
+    experiment = prepare(
+        load_config(fields, train=None if given.train is None else IN_MEMORY), **given._asdict()
+    )
+    program, digests = experiment.program, experiment.digests()
+    with open_run(
+        path, program.config, digests, program.clients, "Give the attack what the run was given"
+    ) as directory:
+        yield FinishedRun(experiment, directory, result, [client] if client else program.clients, given)
+
+
+def nothing_kept(what: str) -> DataError:
+    return DataError(
+        f"The clients' samples hold no {what}: there were none, or they did not fit in "
+        "federation.attack_sample_bytes. Run again with more, or choose another client."
+    )

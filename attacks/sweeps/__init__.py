@@ -1,0 +1,1 @@
+"""Trains and attacks a grid of settings, and sets privacy against accuracy."""

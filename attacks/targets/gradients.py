@@ -1,0 +1,54 @@
+"""`gradients`: a round's weight update. Of the clients' own, the one with the fewest records is attacked."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from attacks.attackers.updates import matching_inputs, recovered_labels
+from attacks.findings import conclude
+from attacks.finished import FinishedRun, nothing_kept
+from attacks.options import Options
+from attacks.replay import descended
+from attacks.scoring import paired
+from attacks.targets.sums import Summed
+from secure_fcil.progress import Display
+from secure_fcil.reporting.attack_result import Finding
+
+_MAX_GUESSES = 8
+_CONTROLS = 4
+
+
+def attack_view(
+    run: FinishedRun, view: str, sums: Sequence[Summed], options: Options, shown: Display
+) -> Finding:
+    # Under DP a client whose noised count is zero uploads zeros.
+    if not (sent := [each for each in sums if any(value.any() for value in each.uploads.values())]):
+        raise nothing_kept("update")
+    summed = min(sent, key=lambda each: len(each.members))
+    victims = summed.members[torch.randperm(len(summed.members))[: options.victims].numpy()]
+    cast = run.cast(victims, summed.members, options)
+    prior, scorer = cast.prior, replace(cast.scorer, unordered=True)
+    objective, gradient = descended(run, summed.client, summed.index, summed.specimen, summed.uploads)
+
+    shown.advance("Attacks", 0, 1 + _CONTROLS, view)
+    labels = recovered_labels(objective, gradient, min(len(summed.members), _MAX_GUESSES), prior)
+    guesses = paired(scorer.victims, matching_inputs(objective, gradient, labels, prior, options.effort))
+    control = scorer.of_decoys(torch.arange(min(_CONTROLS, len(scorer.decoys))))
+    singles: list[torch.Tensor] = []
+    for x, label in zip(control.victims.split(1), cast.spare.split(1), strict=False):
+        shown.advance("Attacks", 1 + len(singles), 1 + _CONTROLS, "control")
+        own = objective.gradient(x, label)
+        singles.append(
+            matching_inputs(objective, own, recovered_labels(objective, own, 1, prior), prior, options.effort)
+        )
+    shown.advance("Attacks", 1 + _CONTROLS, 1 + _CONTROLS)
+
+    controls = [control.score("no noise, one record's gradient", torch.cat(singles))]
+    chance = paired(scorer.victims, prior.draws(labels))
+    found = conclude(view, scorer, prior, {"gradient matching": guesses}, chance, controls, options)
+    true = torch.from_numpy(run.experiment.dataset.train.labels[summed.members])
+    shares = (
+        each.bincount(minlength=max(objective.classes) + 1) / len(each) for each in (true, labels.cpu())
+    )
+    return found.model_copy(update={"labels_recovered": float(torch.minimum(*shares).sum())})

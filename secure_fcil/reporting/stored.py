@@ -1,0 +1,57 @@
+"""Writes results and reports, and reads versioned JSON back."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from secure_fcil.errors import DataError
+from secure_fcil.files import write_atomically
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def write_file(path: Path, content: str | bytes) -> Path:
+    try:
+        # A folder's name need not be valid Unicode.
+        write_atomically(path, [content.encode(errors="replace") if isinstance(content, str) else content])
+    except OSError as error:
+        raise DataError(
+            f"{path} cannot be written: {error.strerror}. Choose a folder that you can write to."
+        ) from error
+    return path
+
+
+def save_stored(value: BaseModel, path: Path) -> Path:
+    return write_file(path, value.model_dump_json(indent=2) + "\n")
+
+
+def load_stored(model: type[Model], path: Path, newest: int) -> Model:
+    try:
+        fields = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise DataError(
+            f"{path} does not exist. Give the folder of a finished run: the --out of `secure-fcil run`."
+        ) from error
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    except ValueError as error:
+        raise _damaged(path, "it is not JSON") from error
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if not isinstance(version, int):
+        raise _damaged(path, "it has no format_version")
+    if version > newest:
+        raise DataError(
+            f"{path} has format {version}, and this version reads format {newest}. Upgrade secure-fcil."
+        )
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        raise _damaged(path, f"{place}: {reason}" if place else reason) from error
+
+
+def _damaged(path: Path, reason: str) -> DataError:
+    return DataError(f"{path} is damaged ({reason}). Restore it, or repeat the run.")
