@@ -61,14 +61,27 @@ def recovered_labels(objective: Objective, gradient: Tensor, count: int, prior: 
     return classes[seats.sort().values]
 
 
+def evening_weights(objective: Objective, prior: Prior) -> Tensor:
+    """One over each value's usual size in a record's gradient. Small values then count, and so would noise."""
+    labels = torch.tensor(objective.classes, device=prior.x.device).repeat(_PER_CLASS)[: 2 * _PER_CLASS]
+    squares = sum(normalize(objective.gradient(prior.draws(y), y), dim=0) ** 2 for y in labels.split(1))
+    sizes = torch.as_tensor(squares).sqrt()
+    return 1 / (sizes + 0.05 * sizes.mean() + 1e-20)
+
+
 def matching_inputs(
-    objective: Objective, gradient: Tensor, labels: Tensor, prior: Prior, effort: float
+    objective: Objective,
+    gradient: Tensor,
+    labels: Tensor,
+    prior: Prior,
+    effort: float,
+    weights: Tensor | float = 1.0,
 ) -> Tensor:
     """Inputs with this direction of gradient. Learning rates and clipping change only its length."""
-    target, centres = normalize(gradient, dim=0), prior.centres(labels)
+    target, centres = normalize(gradient * weights, dim=0), prior.centres(labels)
 
     def misfit(x: Tensor) -> Tensor:
-        residual = squared(normalize(objective.gradient(x, labels), dim=0) - target)
+        residual = squared(normalize(objective.gradient(x, labels) * weights, dim=0) - target)
         return of_unknown_noise(residual, min(len(target), 64 * x.numel()))
 
     blind, jitter = prior.hides_scale(lambda x: _each(objective, x, labels[:1])), _JITTER * (len(labels) > 1)

@@ -12,10 +12,10 @@ from secure_fcil.reporting.stored import write_file
 
 HEADINGS = (
     "Setting",
-    "Last accuracy",
+    "Accuracy",
     "Task-aware",
     "Best MSE",
-    "Unbiased bound",
+    "1/dFIL",
     "Mean guess",
     "Re-identified",
     "Verdict",

@@ -15,7 +15,7 @@ from attacks.runs import attack_run, chosen_target
 from attacks.sweeps.cells import Cell
 from secure_fcil.config import Config
 from secure_fcil.errors import ConfigError, SecureFcilError
-from secure_fcil.federation.compute import cores
+from secure_fcil.federation.compute import cores, thread_share
 from secure_fcil.federation.experiment import prepare
 from secure_fcil.federation.processes import Events, workers
 from secure_fcil.federation.run_directory import open_run
@@ -88,7 +88,7 @@ def run_cells(
     jobs = min(jobs or cores(), len(cells))
     folder = out.resolve() / "cells"
     target = _checked(cells, folder, wanted, given, shown)
-    work = _Work(cells, folder, target, options, given, show_records, max(1, cores() // jobs))
+    work = _Work(cells, folder, target, options, given, show_records, thread_share(jobs))
     left = [cell for cell in cells if not work.attacked(cell)]
     shown.say(
         f"Sweeping {len(cells)} cells, of which {len(cells) - len(left)} are done. The target is {target}."

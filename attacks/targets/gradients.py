@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from attacks.attackers.updates import matching_inputs, recovered_labels
+from attacks.attackers.updates import evening_weights, matching_inputs, recovered_labels
 from attacks.findings import conclude
 from attacks.finished import FinishedRun, nothing_kept
 from attacks.options import Options
@@ -16,7 +17,7 @@ from secure_fcil.progress import Display
 from secure_fcil.reporting.attack_result import Finding
 
 _MAX_GUESSES = 8
-_CONTROLS = 4
+_CONTROLS = 8
 
 
 def attack_view(
@@ -33,20 +34,25 @@ def attack_view(
 
     shown.advance("Attacks", 0, 1 + _CONTROLS, view)
     labels = recovered_labels(objective, gradient, min(len(summed.members), _MAX_GUESSES), prior)
-    guesses = paired(scorer.victims, matching_inputs(objective, gradient, labels, prior, options.effort))
+    weights, match = (
+        evening_weights(objective, prior),
+        partial(matching_inputs, objective, prior=prior, effort=options.effort),
+    )
+    guesses = {
+        "gradient matching": paired(scorer.victims, match(gradient, labels)),
+        "gradient matching, evened": paired(scorer.victims, match(gradient, labels, weights=weights)),
+    }
     control = scorer.of_decoys(torch.arange(min(_CONTROLS, len(scorer.decoys))))
     singles: list[torch.Tensor] = []
     for x, label in zip(control.victims.split(1), cast.spare.split(1), strict=False):
         shown.advance("Attacks", 1 + len(singles), 1 + _CONTROLS, "control")
         own = objective.gradient(x, label)
-        singles.append(
-            matching_inputs(objective, own, recovered_labels(objective, own, 1, prior), prior, options.effort)
-        )
+        singles.append(match(own, recovered_labels(objective, own, 1, prior), weights=weights))
     shown.advance("Attacks", 1 + _CONTROLS, 1 + _CONTROLS)
 
     controls = [control.score("no noise, one record's gradient", torch.cat(singles))]
     chance = paired(scorer.victims, prior.draws(labels))
-    found = conclude(view, scorer, prior, {"gradient matching": guesses}, chance, controls, options)
+    found = conclude(view, scorer, prior, guesses, chance, controls, options)
     true = torch.from_numpy(run.experiment.dataset.train.labels[summed.members])
     shares = (
         each.bincount(minlength=max(objective.classes) + 1) / len(each) for each in (true, labels.cpu())

@@ -29,7 +29,7 @@ _SIZES = {
     "2 to 4": (2, 4),
     "5 to 16": (5, 16),
     "17 to 64": (17, 64),
-    "more": (65, np.inf),
+    "over 64": (65, np.inf),
 }
 _CONTROLS = {1: 16, 2: 8, 4: 4, 16: 2}  # Records in a class: the number of such classes.
 

@@ -19,7 +19,7 @@ _MAX_CONTENTS = 3
 
 
 def _print(*parts: object) -> None:
-    Console(markup=False, highlight=False, emoji=False).print(*parts)
+    Console(markup=False, highlight=False, emoji=False, force_jupyter=False).print(*parts)
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -137,6 +137,9 @@ def show_attack(result: "AttackResult") -> None:
 def show_sweep(sweep: "SweepResult") -> None:
     from attacks.sweeps.files import HEADINGS, table
 
-    _table(HEADINGS, table(sweep))
+    # So that it fits in 80 columns.
+    shown = [place for place, heading in enumerate(HEADINGS) if heading not in ("Task-aware", "Mean guess")]
+    head, *rows = ([row[place] for place in shown] for row in (HEADINGS, *table(sweep)))
+    _table(head, rows)
     for series in sweep.series:
         _print(f"{series.name}: " * bool(series.name) + series.conclusion)

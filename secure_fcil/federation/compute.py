@@ -10,10 +10,16 @@ import torch
 
 # Torch's generator belongs to the whole process, so in-process clients take turns.
 _TURN = threading.RLock()
+# Torch's own choice, which follows OMP_NUM_THREADS. On a busy machine more threads are far slower.
+_MOST_THREADS = torch.get_num_threads()
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_share(side_by_side: int) -> int:
+    return max(1, min(_MOST_THREADS, cores() // side_by_side))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from secure_fcil.config import Config
 from secure_fcil.errors import ConfigError, UploadError
 from secure_fcil.federation.charter import Charter, Round
 from secure_fcil.federation.checkpoints import Snapshot
-from secure_fcil.federation.compute import cores, reproducible
+from secure_fcil.federation.compute import reproducible, thread_share
 from secure_fcil.federation.policy import fitted
 from secure_fcil.federation.scaling import Scaling
 from secure_fcil.methods.interface import Exchange, Method, State, Totals
@@ -128,7 +128,7 @@ class Program:
         return self.scaling if index < self._scaling_exchanges else self.method
 
     def computing(self, *seed: object, side_by_side: int = 1) -> AbstractContextManager[None]:
-        threads = self.config.federation.threads or max(1, cores() // side_by_side)
+        threads = self.config.federation.threads or thread_share(side_by_side)
         return reproducible(self.config.seed, *seed, threads=threads, device=self.context.device)
 
     def open_state(self, exchange: int, blocks: Iterable[bytes], seal: Seal, part: str = "state") -> State:

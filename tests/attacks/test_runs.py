@@ -83,7 +83,7 @@ def test_a_class_of_one_record_is_given_away_to_a_key_holder(tmp_path):
     (found,) = result.findings
     assert found.view.startswith("A key holder")
     assert "only ciphertext" in result.notes[0]
-    assert [(score.name, score.copied) for score in found.by_class_size] == [("1 record", 1), ("more", 0)]
+    assert [(score.name, score.copied) for score in found.by_class_size] == [("1 record", 1), ("over 64", 0)]
     assert result.verdict == "leaks"
 
 
