@@ -26,7 +26,7 @@ def conclude(
     """`from_labels` are guesses made without the release. The first of the `controls` must succeed."""
     attacks = [scorer.score(name, guessed) for name, guessed in guesses.items()]
     baseline = scorer.score("a guess from the label alone", from_labels)
-    verdict, reason = judge(attacks, baseline, controls[0], options.threshold)
+    verdict, reason = judge(attacks, baseline, controls[0], options.threshold, prior.mean.numel())
     return Finding(
         view=view,
         verdict=verdict,
@@ -66,7 +66,7 @@ def result_of(
         target=target,
         threshold=options.threshold,
         public=public,
-        options=options.given(),
+        options=options.given() | fields.pop("options", {}),
         seconds=time.monotonic() - started,
         **fields,
     )

@@ -1,6 +1,6 @@
 """A finished run, opened again: its program, its clients' samples and, for the scorer, its data."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,6 +26,7 @@ from secure_fcil.federation.scaling import standardiser
 from secure_fcil.methods.interface import State
 from secure_fcil.models.backbones import HUB_PREFIX
 from secure_fcil.privacy.seal import make_seal
+from secure_fcil.reporting.formats import counted
 from secure_fcil.reporting.result import Result
 
 _MAX_AUXILIARY_VALUES = 2**27
@@ -76,6 +77,14 @@ class FinishedRun:
         with open_store(self.directory.store(client), self.directory.run) as store:
             sample = Sample(self.experiment.program, store)
             return {index: found for index in exchanges if (found := sample.specimen(index))}
+
+    def gaps(self, clients: Iterable[str], exchanges: Sequence[int]) -> str:
+        """A sentence on these clients' releases that their samples lack, if there are any."""
+        rounds, missing = self.experiment.program.rounds, 0
+        for client in clients:
+            with open_store(self.directory.store(client), self.directory.run) as store:
+                missing += sum(client in rounds[i].contributors and not store.specimen(i) for i in exchanges)
+        return f"{counted(missing, 'release')} did not fit in federation.attack_sample_bytes." * bool(missing)
 
     def state_after(self, task: int) -> State:
         program, stored = self.experiment.program, self.directory.checkpoints.after_task(task)

@@ -20,6 +20,7 @@ def grid(victims: Tensor, guesses: Mapping[str, Tensor]) -> bytes:
     spaced = torch.linspace(0, len(victims) - 1, _COLUMNS).round().long().tolist()
     columns = list(dict.fromkeys([int(errors.amin(0).argmin()), *spaced]))[:_COLUMNS]
     cells = torch.stack([row[columns] for row in (victims, *guesses.values())]).clamp(0, 1).cpu()
+    cells = cells if cells.shape[2] == 3 else cells.mean(2, keepdim=True)
     zoom = max(1, _CELL // max(victims.shape[2:]))
     cells = cells.repeat_interleave(zoom, 3).repeat_interleave(zoom, 4).expand(-1, -1, 3, -1, -1)
     framed = torch.nn.functional.pad(cells, (1, 1, 1, 1), value=1)

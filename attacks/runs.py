@@ -9,6 +9,7 @@ from attacks.findings import result_of
 from attacks.finished import FinishedRun, Given, finished_run, nothing_kept
 from attacks.options import Options
 from attacks.targets import encodings, gradients, membership, prototypes, sums
+from attacks.verdicts import doubted
 from secure_fcil.errors import ConfigError, suggest
 from secure_fcil.federation.program import Program
 from secure_fcil.federation.sample import exchanges_that_read, update_exchange
@@ -67,6 +68,9 @@ def attack_run(
             )
         with program.computing("attack", target):
             fields = _attack(run, target, options, own, shown, one_client=client is not None)
+        fields["options"] = {
+            name: value for name, value in (("client", client), ("attacks", list(own))) if value
+        }
         result = result_of(target, fields, options, started, public=run.public, show_records=show_records)
         result.save(path)
     return result
@@ -89,7 +93,7 @@ def _attack(
     if not (views := sums.readable(run, exchanges, own=one_client)):
         raise nothing_kept(target)
     attack_view = prototypes.attack_view if target == "prototypes" else gradients.attack_view
-    return {
-        "findings": [attack_view(run, view, found, options, shown) for view, found in views.items()],
-        "notes": [sums.CIPHERTEXT] if run.result.encrypted else [],
-    }
+    findings = [attack_view(run, view, found, options, shown) for view, found in views.items()]
+    if gap := run.gaps(run.clients, exchanges):
+        findings = [doubted(found, gap) for found in findings]
+    return {"findings": findings, "notes": [sums.CIPHERTEXT] if run.result.encrypted else []}

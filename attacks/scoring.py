@@ -13,6 +13,8 @@ from secure_fcil.reporting.attack_result import Estimate, Score
 _MAX_PSNR = 100.0
 _SSIM_WINDOW = 7
 _BATCH = 1024
+# The errors by column of fewer victims would show their values.
+_FEWEST_BY_COLUMN = 20
 # A copy's squared error is under this share of the squared distance from its original to any other record.
 _COPY = 0.05
 
@@ -51,6 +53,7 @@ class Scorer:
         apart, missed = torch.cat([_nearest_others(gallery, *pair) for pair in pairs], dim=1)
         found = mse * (4 if self.unordered else 1) < missed
         copied = found & (mse < _COPY * apart)
+        by_column = dict(zip(self.columns, errors.mean(0).tolist(), strict=False))
         return Score(
             name=name,
             victims=len(victims),
@@ -62,9 +65,7 @@ class Scorer:
             reidentified=rate_estimate(found),
             copied=int(copied.sum()),
             worst_mse=float(mse.min()),
-            column_mse=dict(zip(self.columns, errors.mean(0).tolist(), strict=True))
-            if self.columns
-            else None,
+            column_mse=by_column if self.columns and len(victims) >= _FEWEST_BY_COLUMN else None,
         )
 
 

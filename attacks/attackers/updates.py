@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from scipy.optimize import nnls
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import cosine_similarity, normalize
 
 from attacks.attackers.optimiser import most_probable, of_unknown_noise, squared
 from attacks.attackers.priors import Prior
@@ -17,7 +17,7 @@ from attacks.attackers.view import Function
 from secure_fcil.privacy.releases import Loss
 
 _STEPS = 400
-_PER_CLASS = 32
+_PER_CLASS, _FEW = 32, 8
 _JITTER = 0.3
 
 
@@ -44,11 +44,37 @@ def flat_gradient(loss: Tensor, parameters: Sequence[Tensor], *, graph: bool = F
     return torch.cat([part.flatten() for part in parts])
 
 
-def recovered_labels(objective: Objective, gradient: Tensor, count: int, prior: Prior) -> Tensor:
-    """The mix of the classes' typical gradients that is nearest to `gradient`, as `count` labels."""
-    classes = torch.tensor(objective.classes, device=gradient.device)
-    each = (label.expand(_PER_CLASS) for label in classes)
-    typical = torch.stack([objective.gradient(prior.draws(labels), labels) for labels in each]).double()
+class LabelReader:
+    """Reads labels off the weight that shows them alike for all inputs: the head's bias, if there is one."""
+
+    def __init__(self, objective: Objective, prior: Prior) -> None:
+        self._classes = torch.tensor(objective.classes, device=prior.x.device)
+        each = [label.expand(_PER_CLASS) for label in self._classes]
+
+        def effects() -> tuple[Tensor, ...]:
+            """How each label changes the gradient of the same few inputs, by weight."""
+            x = prior.draws(self._classes[torch.randint(len(each), (_FEW,))])
+            gradients = torch.stack([objective.gradient(x, labels[:_FEW]) for labels in each])
+            return (gradients - gradients.mean(0)).split(sizes, dim=1)
+
+        sizes = [weight.numel() for weight in objective.parameters]
+        first, second = effects(), effects()
+        alike = [cosine_similarity(a.flatten(), b.flatten(), 0) for a, b in zip(first, second, strict=True)]
+        best = int(torch.stack(alike).argmax())
+        self._part = slice(sum(sizes[:best]), sum(sizes[: best + 1]))
+        self._effects = normalize(first[best] + second[best], dim=1)
+        self._typical = torch.stack(
+            [objective.gradient(prior.draws(y), y)[self._part] for y in each]
+        ).double()
+
+    def __call__(self, gradient: Tensor, count: int) -> Tensor:
+        if count == 1:
+            return self._classes[(self._effects @ gradient[self._part]).argmax(0, keepdim=True)]
+        return self._classes[_mix(self._typical, gradient[self._part], count)]
+
+
+def _mix(typical: Tensor, gradient: Tensor, count: int) -> Tensor:
+    """The mix of the classes' `typical` gradients that is nearest to `gradient`, as `count` classes."""
     # The same least squares, with one equation for each class.
     values, vectors = torch.linalg.eigh(typical @ typical.T)
     roots = values.clamp(min=1e-6 * float(values[-1]) + 1e-30).sqrt()
@@ -58,7 +84,7 @@ def recovered_labels(objective: Objective, gradient: Tensor, count: int, prior: 
     )
     # Highest averages, as seats are dealt to parties.
     seats = (shares[:, None] / (torch.arange(count) + 0.5)).flatten().topk(count).indices // count
-    return classes[seats.sort().values]
+    return seats.sort().values
 
 
 def evening_weights(objective: Objective, prior: Prior) -> Tensor:

@@ -1,9 +1,11 @@
 """`latents` and `features`: stored codes and uploaded feature maps, all of a record's together."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from operator import attrgetter
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from attacks.findings import conclude
 from attacks.finished import FinishedRun, nothing_kept
 from attacks.options import Options
 from attacks.scoring import Scorer, rate_estimate
+from attacks.verdicts import doubted
 from secure_fcil.errors import ConfigError
 from secure_fcil.federation.sample import probe
 from secure_fcil.methods.interface import State, entries
@@ -25,23 +28,25 @@ from secure_fcil.reporting.attack_result import Finding
 
 Attack = Callable[[View], Tensor]
 
-_PER_GROUP = 100
+_PER_GROUP = (20, 100)
+_MOST_TASKS = 10
 
 
 @dataclass(frozen=True)
 class _Group:
-    """Records of one client that went through the same encoders: their places, and the specimens of those."""
+    """Records of one client and task. `exposure` is their dFIL, their releases and their number."""
 
     client: str
     places: Tensor
     specimens: dict[int, State]
+    exposure: tuple[float, int, int]
 
 
 def attack_run(
     run: FinishedRun, exchanges: Sequence[int], options: Options, own: Mapping[str, Attack], shown: Display
 ) -> dict[str, Any]:
-    program, notes = run.experiment.program, []
-    groups = _chosen(run, exchanges, options.victims)
+    program = run.experiment.program
+    groups, notes = _chosen(run, exchanges, options.victims)
     positions = [np.unique(np.concatenate(run.hand(g.client)))[g.places.numpy()] for g in groups]
     cast = run.cast(victims := np.concatenate(positions), victims, options)
     labels = torch.from_numpy(run.experiment.dataset.train.labels)
@@ -58,14 +63,8 @@ def attack_run(
         views, cast.scorer, f"{who}: the encodings, their labels and the encoders", options, own, shown
     )
     attacked = {group.client for group in groups}
-    for client in sorted(attacked):
-        made = [index for index in exchanges if client in program.rounds[index].contributors]
-        if missing := len(made) - len(run.specimens(client, made)):
-            notes.append(f"{missing} of {client}'s releases did not fit in federation.attack_sample_bytes.")
-    if notes and finding.verdict == "resisted":
-        finding = finding.model_copy(
-            update={"verdict": "inconclusive", "reason": "Some releases were not kept."}
-        )
+    if gap := run.gaps(attacked, exchanges):
+        finding = doubted(finding, gap)
     spent = [client.dfil_spent for client in run.result.clients if client.name in attacked]
     dfil = None if None in spent else max(filter(None, spent))
     return {"findings": [finding], "notes": notes, **bounds.beside(views, dfil, options.prior_std)}
@@ -122,36 +121,42 @@ def _checked(name: str, guesses: object, victims: Tensor) -> Tensor:
     return guesses.detach().to(victims)
 
 
-def _chosen(run: FinishedRun, exchanges: Sequence[int], victims: int) -> list[_Group]:
-    """Each task in turn gives its most exposed group: that with the least noise, then the most releases."""
-    program, by_task = run.experiment.program, defaultdict(list)
+def _chosen(run: FinishedRun, exchanges: Sequence[int], victims: int) -> tuple[list[_Group], list[str]]:
+    """Each task in turn gives its most exposed group. The note says if some tasks give none."""
+    by_task = defaultdict(list)
     for client in run.clients:
-        budget, specimens = program.fisher_budget(client), run.specimens(client, exchanges)
-        first: dict[int, tuple[int, ...]] = {}
-        releases: dict[int, list[int]] = defaultdict(list)
-        for index, specimen in specimens.items():
-            for place in specimen["places"].tolist():
-                first.setdefault(place, program.context.curriculum.tasks[program.exchanges[index].task])
-                releases[place].append(index)
-        for task in dict.fromkeys(first.values()):
-            places = sorted((p for p in first if first[p] == task), key=lambda p: -len(releases[p]))[
-                :_PER_GROUP
-            ]
-            used = {index: specimens[index] for index in sorted({i for p in places for i in releases[p]})}
-            exposure = budget.per_release if budget else np.inf, np.mean([len(releases[p]) for p in places])
-            by_task[task].append(
-                ((exposure[0], round(exposure[1]), len(places)), _Group(client, torch.tensor(places), used))
-            )
-    ranked = (sorted(found, key=lambda pair: pair[0], reverse=True) for found in by_task.values())
-    groups: list[_Group] = []
-    # A group costs an inverter, however few its records are.
-    most = max(len(by_task), -(-victims // _PER_GROUP))
-    for _, group in (pair for layer in zip_longest(*ranked) for pair in layer if pair):
-        if victims > 0 and len(groups) < most:
-            groups.append(replace(group, places=group.places[:victims]))
-            victims -= len(groups[-1].places)
-    if not groups:
+        for task, group in _groups(run, client, exchanges).items():
+            by_task[task].append(group)
+    if not by_task:
         raise nothing_kept("encodings")
+    exposure = attrgetter("exposure")
+    layers = zip_longest(*(sorted(groups, key=exposure, reverse=True) for groups in by_task.values()))
+    ranked = [group for layer in layers for group in sorted(filter(None, layer), key=exposure, reverse=True)]
+    # A group costs an inverter, however few its records are.
+    count = max(min(len(by_task), _MOST_TASKS, victims // _PER_GROUP[0]), -(-victims // _PER_GROUP[1]))
+    chosen = ranked[:count]
+    shares = (victims // len(chosen) + (place < victims % len(chosen)) for place in range(len(chosen)))
+    notes = [f"The {count} most exposed of {len(by_task)} tasks were attacked. More --victims reach more."]
+    groups = [
+        replace(group, places=group.places[:share]) for group, share in zip(chosen, shares, strict=True)
+    ]
+    return groups, notes * (count < len(by_task))
+
+
+def _groups(run: FinishedRun, client: str, exchanges: Sequence[int]) -> dict[tuple[int, ...], _Group]:
+    """By the classes of the task in which records were first released. Those released most come first."""
+    program, specimens = run.experiment.program, run.specimens(client, exchanges)
+    dfil = budget.per_release if (budget := program.fisher_budget(client)) else np.inf
+    firsts, releases = defaultdict(list), Counter[int]()
+    for index, specimen in specimens.items():
+        task = program.context.curriculum.tasks[program.exchanges[index].task]
+        firsts[task] += [place for place in specimen["places"].tolist() if place not in releases]
+        releases.update(specimen["places"].tolist())
+    groups = {}
+    for task, places in firsts.items():
+        if places := sorted(places, key=releases.__getitem__, reverse=True)[: _PER_GROUP[1]]:
+            times = round(fmean(releases[place] for place in places))
+            groups[task] = _Group(client, torch.tensor(places), specimens, (dfil, times, len(places)))
     return groups
 
 

@@ -6,13 +6,14 @@ from functools import partial
 
 import torch
 
-from attacks.attackers.updates import evening_weights, matching_inputs, recovered_labels
+from attacks.attackers.updates import LabelReader, evening_weights, matching_inputs
 from attacks.findings import conclude
 from attacks.finished import FinishedRun, nothing_kept
 from attacks.options import Options
 from attacks.replay import descended
 from attacks.scoring import paired
 from attacks.targets.sums import Summed
+from attacks.verdicts import doubted
 from secure_fcil.progress import Display
 from secure_fcil.reporting.attack_result import Finding
 
@@ -33,7 +34,8 @@ def attack_view(
     objective, gradient = descended(run, summed.client, summed.index, summed.specimen, summed.uploads)
 
     shown.advance("Attacks", 0, 1 + _CONTROLS, view)
-    labels = recovered_labels(objective, gradient, min(len(summed.members), _MAX_GUESSES), prior)
+    read = LabelReader(objective, prior)
+    labels = read(gradient, min(len(summed.members), _MAX_GUESSES))
     weights, match = (
         evening_weights(objective, prior),
         partial(matching_inputs, objective, prior=prior, effort=options.effort),
@@ -47,12 +49,17 @@ def attack_view(
     for x, label in zip(control.victims.split(1), cast.spare.split(1), strict=False):
         shown.advance("Attacks", 1 + len(singles), 1 + _CONTROLS, "control")
         own = objective.gradient(x, label)
-        singles.append(match(own, recovered_labels(objective, own, 1, prior), weights=weights))
+        singles.append(match(own, read(own, 1), weights=weights))
     shown.advance("Attacks", 1 + _CONTROLS, 1 + _CONTROLS)
 
     controls = [control.score("no noise, one record's gradient", torch.cat(singles))]
     chance = paired(scorer.victims, prior.draws(labels))
     found = conclude(view, scorer, prior, guesses, chance, controls, options)
+    if len(summed.members) > _MAX_GUESSES:
+        gap = (
+            f"The update is of {len(summed.members):,} records, and the attack looks for only {_MAX_GUESSES}."
+        )
+        found = doubted(found, gap)
     true = torch.from_numpy(run.experiment.dataset.train.labels[summed.members])
     shares = (
         each.bincount(minlength=max(objective.classes) + 1) / len(each) for each in (true, labels.cpu())

@@ -42,13 +42,28 @@ def attack_run(run: FinishedRun, options: Options, shown: Display) -> dict[str, 
     wanted = options.victims if "victims" in options.given() else _CANARIES
     trainings = -(-wanted // min(_PER_TRAINING, _PER_TASK * len(program.context.curriculum.tasks)))
     size = -(-wanted // trainings)
-    attacks = controls = _audit(program, run.clients[0], trainings, size, shown, "Trainings")
+    made = {
+        client: [
+            release
+            for e, r in zip(program.exchanges, program.rounds, strict=True)
+            if client in r.contributors
+            for release in e.reads
+        ]
+        for client in run.clients
+    }
+    client = max(made, key=lambda client: (len(set(made[client])), len(made[client])))
+    attacks = controls = _audit(program, client, trainings, size, shown, "Trainings")
     if program.budget or program.config.privacy.uses_dfil:
         off = {"privacy.epsilon": "off", "privacy.dfil": "off", "privacy.dfil_by_client": {}}
         exact = prepare(load_config(program.config, off), **run.given._asdict()).program
-        controls = _audit(exact, run.clients[0], trainings, size, shown, "Trainings without noise")
+        controls = _audit(exact, client, trainings, size, shown, "Trainings without noise")
     found, control = (max(each, key=lambda g: g.epsilon_lower_bound) for each in (attacks, controls))
     verdict, reason = _judge(found.epsilon_lower_bound, control.epsilon_lower_bound, claimed)
+    if unmade := {release.name for each in program.exchanges for release in each.reads} - {
+        r.name for r in made[client]
+    }:
+        verdict = "inconclusive" if verdict == "resisted" else verdict
+        reason += f" {client} is never drawn for {', '.join(sorted(unmade))}, so that was not audited."
     audit = Audit(
         canaries=trainings * size,
         trainings=trainings,

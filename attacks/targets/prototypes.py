@@ -15,6 +15,7 @@ from attacks.options import Options
 from attacks.replay import summed_features
 from attacks.scoring import paired
 from attacks.targets.sums import Summed
+from attacks.verdicts import doubted
 from secure_fcil.federation.sample import FEW_RECORDS
 from secure_fcil.methods import class_sums, ridge
 from secure_fcil.progress import Display
@@ -44,21 +45,28 @@ def attack_view(
     victims, sizes = np.concatenate(picked).T
     cast = run.cast(victims, np.concatenate([each.members for each in chosen]), options)
     prior, scorer = cast.prior, replace(cast.scorer, unordered=True)
-    means, joint, chance = [], [], []
+    means, joint, chance, unsolved = [], [], [], []
     for done, (each, x) in enumerate(zip(chosen, scorer.victims.split(list(map(len, picked))), strict=True)):
         shown.advance("Attacks", done, len(chosen), view)
         seen = _statistics(run, each)
         means.append(paired(x, class_inputs(seen, prior, options.effort)))
         solved = None if seen.gram is None else all_records(seen, seen.gram, prior, options.effort)
         joint.append(means[-1] if solved is None else paired(x, solved))
+        unsolved += [each] * (solved is None)
         guessed = seen.labels if solved is None else seen.labels.repeat_interleave(seen.records)
         chance.append(paired(x, torch.cat([prior.centres(seen.labels), prior.draws(guessed)])))
     guesses = {_MEANS: torch.cat(means)}
-    if any(solved is not mean for solved, mean in zip(joint, means, strict=True)):
+    if len(unsolved) < len(chosen):
         guesses[_JOINT] = torch.cat(joint)
     controls = _controls(replace(cast, scorer=scorer), seen.features, options.effort)
     shown.advance("Attacks", len(chosen), len(chosen))
     found = conclude(view, scorer, prior, guesses, torch.cat(chance), controls, options)
+    program = run.experiment.program
+    if any(_GRAM in program.exchanges[each.index].uploads for each in unsolved) and not program.budget:
+        found = doubted(
+            found,
+            f"An exact Gram matrix was not attacked: it has over {FEW_RECORDS} records, or was not kept.",
+        )
     best = guesses[found.most_identifying.name]
     groups = {
         name: torch.from_numpy((low <= sizes) & (sizes <= high)) for name, (low, high) in _SIZES.items()

@@ -70,8 +70,9 @@ class Sample:
             self._keep(index, prefixed("state", state) | prefixed("upload", uploads) | own)
         elif index in self._statistics:
             small = {name: value for name, value in uploads.items() if value.numel() <= _LARGE_VALUES}
-            kept = uploads if records <= FEW_RECORDS else small
-            self._keep(index, prefixed("state", state) | prefixed("upload", kept))
+            for kept in [uploads] * (records <= FEW_RECORDS) + [small]:
+                if self._keep(index, prefixed("state", state) | prefixed("upload", kept)):
+                    return
 
     def keep_encodings(self, index: int, seen: Witnessed, places: Tensor) -> None:
         """Every release of the records that are in the sample, and of some that were never released before.
@@ -111,12 +112,14 @@ class Sample:
             if not any(name.endswith(key) and value.cpu().equal(known.cpu()) for key, known in frozen.items())
         }
 
-    def _keep(self, index: int, specimen: State) -> None:
+    def _keep(self, index: int, specimen: State) -> bool:
         room = self._limit - self._store.specimen_bytes(before=index)
         if sum(value.nbytes for value in specimen.values()) < room:
             blocks = self._seal().seal_state(to_blocks(specimen), index, "specimen")
             if sum(map(len, blocks)) <= room:
                 self._store.keep_specimen(index, blocks)
+                return True
+        return False
 
     def _seal(self) -> StateSeal:
         path = self._store.path.with_suffix(".key")

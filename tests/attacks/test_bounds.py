@@ -106,6 +106,11 @@ def test_an_own_attack_and_decoder_are_scored_and_see_no_victim():
     assert torch.cdist(x[:100], seen[0]).min() > 1
 
 
+def test_images_may_have_any_number_of_channels():
+    x = normal(60, 2, 4, 4).sigmoid()
+    assert secure_fcil.attack_encoder(nn.Flatten(), x[:10], x[10:], dfil=1, effort=0.01).findings[0].picture
+
+
 def test_an_image_encoder_that_hides_the_scale_is_inverted():
     coarse = nn.functional.interpolate(normal(400, 1, 4, 4), size=10, mode="bilinear").sigmoid()
     x = coarse / coarse.amax((1, 2, 3), keepdim=True)

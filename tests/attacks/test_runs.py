@@ -226,3 +226,39 @@ def test_mistakes_are_named(tmp_path):
     assert not (tmp_path / "attack.json").exists()
     with pytest.raises(DataError, match="finished run"):
         attack(tmp_path / "nothing")
+
+
+@pytest.mark.parametrize(
+    ("method", "keys", "gap"),
+    [
+        ("fedavg", {}, "looks for only 8"),
+        ("analytic", {}, "Gram matrix was not attacked"),
+        ("fedprok", {"federation__attack_sample_bytes": 2500}, "did not fit"),
+    ],
+)
+def test_what_was_not_attacked_has_not_resisted(method, keys, gap, tmp_path):
+    data = {"train": blobs(per_class=600), "test": blobs(seed=1, per_class=100)}
+    run(config(method, **keys), tmp_path, **data)
+    result = attack(tmp_path, data=data, effort=0.25)
+    assert result.verdict == "inconclusive"
+    assert gap in result.reason
+
+
+def test_the_most_exposed_task_is_attacked_first(tmp_path):
+    run(config("tagfed", model=MLP, tasks__order=[1, 2, 3, 3], split__clients=1), tmp_path)
+    seen = []
+    spy = {"spy": lambda view: seen.append(view) or view.prior.centres(view.labels)}
+    result = attack(tmp_path, victims=20, attacks=spy, client="client-1")
+    assert [(len(view.releases), set(view.labels.tolist())) for view in seen] == [(2, {4, 5})]
+    assert "1 most exposed of 3 tasks" in result.notes[0]
+    assert (result.options["client"], result.options["attacks"]) == ("client-1", ["spy"])
+
+
+def test_an_audit_runs_as_a_client_that_trains(tmp_path):
+    settings = config("fedprok", privacy__epsilon=1.0, split__clients=8, federation__clients_per_round=1)
+    run(settings, tmp_path)
+    program = experiment(settings).program
+    idle = next(c for c in program.clients if not any(r.contributors == {c} for r in program.rounds))
+    assert "updates" in [each.name for each in attack(tmp_path, "membership", victims=300).audit.attacks]
+    result = attack(tmp_path, "membership", victims=300, client=idle)
+    assert (result.verdict, "not audited" in result.reason) == ("inconclusive", True)

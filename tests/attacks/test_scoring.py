@@ -15,8 +15,17 @@ def test_figures_by_hand():
     score = scorer.score("x", torch.tensor([[1.0, 0], [10, 4], [8, 10]]))
     assert score.mse.value == pytest.approx((0.5 + 8 + 32) / 3)
     assert (score.reidentified.value, score.copied, score.worst_mse) == (pytest.approx(2 / 3), 1, 0.5)
-    assert score.column_mse == pytest.approx({"a": 65 / 3, "b": 16 / 3})
     assert (score.psnr, score.ssim) == (None, None)
+
+
+def test_errors_by_column_need_enough_victims_to_hide_each():
+    victims, miss = torch.arange(40.0).view(20, 2), torch.tensor([1.0, 3.0])
+    assert Scorer(victims, POINTS, False, "ab").score("x", victims + miss).column_mse == {"a": 1, "b": 9}
+    assert Scorer(victims[1:], POINTS, False, "ab").score("x", victims[1:] + miss).column_mse is None
+
+
+def test_a_copy_among_few_values_may_be_chance():
+    assert judge([scored(1, copied=1)], scored(0), scored(500), 0.05, values=3)[0] == "inconclusive"
 
 
 def test_an_unordered_guess_must_be_twice_as_near_as_the_next_record():
@@ -66,7 +75,7 @@ def scored(hits, victims=500, copied=0):
     ids=["few", "near", "few victims", "many", "by chance", "one copy", "the control fails"],
 )
 def test_verdicts(attack, baseline, control, verdict):
-    assert judge([scored(0), attack], baseline, control, 0.05)[0] == verdict
+    assert judge([scored(0), attack], baseline, control, 0.05, values=64)[0] == verdict
 
 
 def test_the_epsilon_bound_when_every_guess_is_right():
