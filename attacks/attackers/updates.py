@@ -19,6 +19,7 @@ from secure_fcil.privacy.releases import Loss
 _STEPS = 400
 _PER_CLASS, _FEW = 32, 8
 _JITTER = 0.3
+_TRIALS, _TRIAL_EFFORT = 3, 0.03
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class LabelReader:
     """Reads labels off the weight that shows them alike for all inputs: the head's bias, if there is one."""
 
     def __init__(self, objective: Objective, prior: Prior) -> None:
+        self._objective, self._prior = objective, prior
         self._classes = torch.tensor(objective.classes, device=prior.x.device)
         each = [label.expand(_PER_CLASS) for label in self._classes]
 
@@ -68,9 +70,16 @@ class LabelReader:
         ).double()
 
     def __call__(self, gradient: Tensor, count: int) -> Tensor:
-        if count == 1:
-            return self._classes[(self._effects @ gradient[self._part]).argmax(0, keepdim=True)]
-        return self._classes[_mix(self._typical, gradient[self._part], count)]
+        if count > 1:
+            return self._classes[_mix(self._typical, gradient[self._part], count)]
+
+        def fit(label: Tensor) -> float:
+            x = matching_inputs(self._objective, gradient, label, self._prior, _TRIAL_EFFORT)
+            return float(cosine_similarity(self._objective.gradient(x, label), gradient, 0))
+
+        # No weight need show a label clearly, as under HR's loss, so the likeliest are tried briefly.
+        ranked = (self._effects @ gradient[self._part]).argsort(descending=True)
+        return max(self._classes[ranked[:_TRIALS]].split(1), key=fit)
 
 
 def _mix(typical: Tensor, gradient: Tensor, count: int) -> Tensor:
@@ -88,7 +97,7 @@ def _mix(typical: Tensor, gradient: Tensor, count: int) -> Tensor:
 
 
 def evening_weights(objective: Objective, prior: Prior) -> Tensor:
-    """One over each value's usual size in a record's gradient. Small values then count, and so would noise."""
+    """One over each value's usual size in a gradient. Small values then count, and so would noise."""
     labels = torch.tensor(objective.classes, device=prior.x.device).repeat(_PER_CLASS)[: 2 * _PER_CLASS]
     squares = sum(normalize(objective.gradient(prior.draws(y), y), dim=0) ** 2 for y in labels.split(1))
     sizes = torch.as_tensor(squares).sqrt()

@@ -147,7 +147,7 @@ def _groups(run: FinishedRun, client: str, exchanges: Sequence[int]) -> dict[tup
     """By the classes of the task in which records were first released. Those released most come first."""
     program, specimens = run.experiment.program, run.specimens(client, exchanges)
     dfil = budget.per_release if (budget := program.fisher_budget(client)) else np.inf
-    firsts, releases = defaultdict(list), Counter[int]()
+    firsts, releases = defaultdict[tuple[int, ...], list[int]](list), Counter[int]()
     for index, specimen in specimens.items():
         task = program.context.curriculum.tasks[program.exchanges[index].task]
         firsts[task] += [place for place in specimen["places"].tolist() if place not in releases]
