@@ -93,25 +93,33 @@ def overlapping(seed):
     return x + np.random.default_rng(seed).normal(scale=2, size=x.shape).astype(np.float32), y
 
 
+def skewed_accuracy(data, seed, **keys):
+    split = {"clients": 4, "scheme": "quantity", "alpha": 1}
+    method = {"name": "hr", "batch_size": 16, "replay_batch_size": 16, "hidden": 32} | keys
+    settings = {
+        "seed": seed,
+        "tasks": {"count": 3},
+        "split": split,
+        "method": method,
+        "privacy": {"encryption": False},
+    }
+    result = secure_fcil.run(settings, train=data(0), test=data(1), in_process=True)
+    assert None not in (result.local_forgetting, result.global_forgetting)
+    return result.last_accuracy
+
+
 @pytest.mark.parametrize(
     ("data", "ablation"), [(crescents, {"exemplars": "none"}), (overlapping, {"global_replay": False})]
 )
 def test_each_kind_of_replay_raises_accuracy_under_quantity_skew(data, ablation):
-    def accuracy(**keys):
-        split = {"clients": 4, "scheme": "quantity", "alpha": 1}
-        method = {"name": "hr", "batch_size": 16, "replay_batch_size": 16, "hidden": 32} | keys
-        settings = {
-            "seed": 2,
-            "tasks": {"count": 3},
-            "split": split,
-            "method": method,
-            "privacy": {"encryption": False},
-        }
-        result = secure_fcil.run(settings, train=data(0), test=data(1), in_process=True)
-        assert None not in (result.local_forgetting, result.global_forgetting)
-        return result.last_accuracy
+    assert skewed_accuracy(data, 2) > skewed_accuracy(data, 2, **ablation) + 0.01
 
-    assert accuracy() > accuracy(**ablation) + 0.01
+
+def test_without_clipping_both_kinds_of_replay_help_on_the_same_data():
+    keys = {"rounds": 3, "max_gradient_norm": 1e9}
+    both = skewed_accuracy(crescents, 42, **keys)
+    assert both > skewed_accuracy(crescents, 42, exemplars="none", **keys) + 0.03
+    assert both > skewed_accuracy(crescents, 42, global_replay=False, **keys) + 0.03
 
 
 def test_stored_codes_are_the_encoders_plus_the_noise_that_dfil_needs(tmp_path):
