@@ -41,8 +41,7 @@ def load_config(source: ConfigSource, overrides: Overrides = (), *, train: str |
         _anchor_paths(fields, folder)
         if str(folder) not in sys.path:
             sys.path.append(str(folder))  # For the user's own modules; last, so that they shadow nothing.
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides)
-    for key, value in pairs:
+    for key, value in override_pairs(overrides):
         _assign(fields, key, _plain(value))
     _anchor_paths(fields, Path.cwd())
     if train is not None:
@@ -91,7 +90,11 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
             fields["data"][key] = str((folder / os.path.expanduser(value)).resolve())  # noqa: PTH111
 
 
-def parse_override(text: str) -> tuple[str, Any]:
+def override_pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
+    return overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise ConfigError(f"--set {text!r} is not key=value. Write, say, --set privacy.epsilon=8.")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attacks.attackers.view import Function, in_batches
+from attacks.attackers.view import Function, in_batches, same_draws
 from secure_fcil.privacy.private_handle import clip_factors
 from secure_fcil.privacy.releases import Encoded, Encodings, Factors, Loss, PrivateData, Statistic, Training
 
@@ -98,8 +98,7 @@ class Watcher:
         encode: Callable[[Tensor], Tensor] = options.get("encode") or nn.Identity()
 
         def losses() -> Tensor:
-            with torch.no_grad(), torch.random.fork_rng([self._x.device] if self._x.is_cuda else []):
-                torch.manual_seed(0)
+            with torch.no_grad(), same_draws(self._x):
                 return loss(encode(self._x), self._y)
 
         before = losses()

@@ -13,7 +13,7 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from attacks.attackers.optimiser import most_probable, of_unknown_noise, squared
 from attacks.attackers.priors import Prior
-from attacks.attackers.view import Function
+from attacks.attackers.view import Function, same_draws
 from secure_fcil.privacy.releases import Loss
 
 _STEPS = 400
@@ -33,9 +33,7 @@ class Objective:
     constant: Tensor | float = 0.0
 
     def gradient(self, x: Tensor, labels: Tensor) -> Tensor:
-        # A loss that draws random numbers must draw the same ones at each step of the search.
-        with torch.random.fork_rng([x.device] if x.is_cuda else []):
-            torch.manual_seed(0)
+        with same_draws(x):
             loss = self.loss(self.encode(x), labels).mean()
         return flat_gradient(loss, self.parameters, graph=x.requires_grad) + self.constant
 

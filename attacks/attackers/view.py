@@ -1,6 +1,7 @@
 """What an attacker on encodings is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -54,6 +55,14 @@ class View:
             values[~present] = 0
             releases.append(Release(release.encoder, values, noise_std, present))
         return replace(self, releases=releases, labels=labels)
+
+
+@contextmanager
+def same_draws(x: Tensor) -> Iterator[None]:
+    """A loss that draws random numbers must draw the same ones each time, or its values do not compare."""
+    with torch.random.fork_rng([x.device] if x.is_cuda else []):
+        torch.manual_seed(0)
+        yield
 
 
 def batch_size(x: Tensor) -> int:

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from secure_fcil.config import Config
-from secure_fcil.config_file import ConfigSource, Overrides, load_config, parse_override
+from secure_fcil.config_file import ConfigSource, Overrides, load_config, override_pairs
 from secure_fcil.errors import ConfigError
 
 DFIL, EPSILON, SEED = "privacy.dfil", "privacy.epsilon", "seed"
@@ -49,7 +49,7 @@ def grid(
         raise ConfigError(
             f"The sweep has {count:,} cells, and at most {MAX_CELLS:,} are allowed. Give fewer values."
         )
-    base = dict(overrides) if isinstance(overrides, Mapping) else dict(map(parse_override, overrides))
+    base = dict(override_pairs(overrides))
     cells = {}
     for values in product(*lists.values()):
         chosen = {

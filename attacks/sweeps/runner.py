@@ -1,8 +1,8 @@
 """Trains and attacks the cells, side by side. A cell's own folder is all that is needed to resume it."""
 
 import queue
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from secure_fcil.errors import ConfigError, SecureFcilError
 from secure_fcil.federation.compute import cores, thread_share
 from secure_fcil.federation.experiment import prepare
 from secure_fcil.federation.processes import Events, workers
-from secure_fcil.federation.run_directory import open_run
+from secure_fcil.federation.run_directory import MANIFEST, open_run
 from secure_fcil.progress import Display
 from secure_fcil.reporting.attack_result import AttackResult, Target
 from secure_fcil.reporting.result import Result
@@ -58,7 +58,7 @@ class _Work:
     def _run(self, cell: Cell) -> None:
         out, given = self.folder / cell.name, self.given
         threads = {"federation.threads": cell.config.federation.threads or self.threads}
-        try:
+        with _naming(cell):
             secure_fcil.run(cell.config, out, overrides=threads, in_process=True, **given._asdict())
             attack_run(
                 out,
@@ -70,8 +70,6 @@ class _Work:
                 show_records=self.show_records,
                 shown=Display(),
             )
-        except SecureFcilError as error:
-            raise type(error)(f"In the cell {cell.name}: {error}") from error
 
 
 def run_cells(
@@ -115,14 +113,12 @@ def _checked(cells: Sequence[Cell], folder: Path, wanted: str | None, given: Giv
     """Refuse any cell that cannot run before one does, and fill the caches that the cells share."""
     programs, shared = [], set()
     for cell in cells:
-        try:
+        with _naming(cell):
             experiment = prepare(cell.config, **given._asdict())
             program = experiment.program
-            if (folder / cell.name / "run.json").exists():
+            if (folder / cell.name / MANIFEST).exists():
                 with open_run(folder / cell.name, program.config, experiment.digests(), program.clients):
                     pass
-        except SecureFcilError as error:
-            raise type(error)(f"In the cell {cell.name}: {error}") from error
         programs.append(program)
         if experiment.ahead and (key := _inputs_of(cell.config)) not in shared:
             shared.add(key)
@@ -134,6 +130,14 @@ def _checked(cells: Sequence[Cell], folder: Path, wanted: str | None, given: Giv
             "a cell with `secure-fcil attack OUT/cells/CELL --target membership`."
         )
     return target
+
+
+@contextmanager
+def _naming(cell: Cell) -> Iterator[None]:
+    try:
+        yield
+    except SecureFcilError as error:
+        raise type(error)(f"In the cell {cell.name}: {error}") from error
 
 
 def _inputs_of(config: Config) -> str:

@@ -22,7 +22,6 @@ from secure_fcil.progress import Display
 from secure_fcil.reporting.attack_result import Finding, Score
 from secure_fcil.reporting.formats import counted
 
-_GRAM = "Gram matrix"
 _MEANS, _JOINT = "one input for each class", "all records, from the Gram matrix too"
 _PER_CLASS, _PER_UPLOAD = 50, 100
 _SIZES = {
@@ -62,7 +61,7 @@ def attack_view(
     shown.advance("Attacks", len(chosen), len(chosen))
     found = conclude(view, scorer, prior, guesses, torch.cat(chance), controls, options)
     program = run.experiment.program
-    if any(_GRAM in program.exchanges[each.index].uploads for each in unsolved) and not program.budget:
+    if any(ridge.GRAM in program.exchanges[each.index].uploads for each in unsolved) and not program.budget:
         found = doubted(
             found,
             f"An exact Gram matrix was not attacked: it has over {FEW_RECORDS} records, or was not kept.",
@@ -86,8 +85,8 @@ def _statistics(run: FinishedRun, summed: Summed) -> Statistics:
     program, sums = run.experiment.program, class_sums.ClassSums.of(summed.uploads)
     classes = torch.tensor(program.context.curriculum.tasks[program.exchanges[summed.index].task])
     counts, gram, device = sums.counts.float(), None, program.context.device
-    if _GRAM in summed.uploads:
-        gram = ridge.unpack(summed.uploads[_GRAM], sums.features.shape[1]).to(device)
+    if ridge.GRAM in summed.uploads:
+        gram = ridge.unpack(summed.uploads[ridge.GRAM], sums.features.shape[1]).to(device)
         # Features have length 1, so the trace counts the records. Under DP the class counts are weighted.
         counts = counts * float(gram.trace()) / max(float(counts.sum()), 1e-30)
         gram = gram if 0 < counts.round().clamp(min=0).sum() <= FEW_RECORDS else None

@@ -21,7 +21,7 @@ from secure_fcil.reporting.result import FILE_NAME as RESULT
 
 FORMAT_VERSION = 1
 
-_MANIFEST, _CLIENTS, _SERVER, _KEY = "run.json", "clients", "server", "federation.key"
+MANIFEST, _CLIENTS, _SERVER, _KEY = "run.json", "clients", "server", "federation.key"
 # These change how a run is carried out or where its files are, but not what it is.
 _FREE = {"device", *(f"data.{key}" for key in ("train", "test", "public"))}
 _FREE |= {f"federation.{key}" for key in ("port", "timeout", "threads")}
@@ -76,10 +76,10 @@ def open_run(
 
 
 def _run_id(path: Path, config: dict[str, Any], digests: dict[str, str], fix: str) -> str:
-    manifest = path / _MANIFEST
+    manifest = path / MANIFEST
     if not manifest.exists():
         if taken := [name for name in (_CLIENTS, _SERVER, RESULT) if (path / name).exists()]:
-            raise ConfigError(f"{path} holds {taken[0]!r} but no {_MANIFEST}. Choose another --out.")
+            raise ConfigError(f"{path} holds {taken[0]!r} but no {MANIFEST}. Choose another --out.")
         fields = {"format_version": FORMAT_VERSION, "run": secrets.token_hex(16)}
         text = json.dumps(fields | {"config": config, "digests": digests}, indent=2)
         write_atomically(manifest, [text.encode(), b"\n"])
@@ -100,7 +100,7 @@ def _run_id(path: Path, config: dict[str, Any], digests: dict[str, str], fix: st
 
 @contextmanager
 def _manifest(path: Path) -> Iterator[dict[str, Any]]:
-    manifest = path / _MANIFEST
+    manifest = path / MANIFEST
     try:
         stored = json.loads(manifest.read_bytes())
         if stored["format_version"] > FORMAT_VERSION:

@@ -65,7 +65,7 @@ class Analytic(Method[AnalyticSettings]):
             )
         # The more classes, the fewer records are in each one's sum, and the more of the budget it needs.
         gram_share = 1 / (1 + (len(context.schema.classes) / 5) ** 0.5)
-        self._gram = Statistic(name="Gram matrix", share=0.97 * gram_share, once=True)
+        self._gram = Statistic(name=ridge.GRAM, share=0.97 * gram_share, once=True)
         self._sums = class_sum_release(share=0.97 * (1 - gram_share))
 
     @cached_property
@@ -85,7 +85,7 @@ class Analytic(Method[AnalyticSettings]):
     def plan(self, task: int) -> list[Exchange]:
         context, width = self.context, self._width
         uploads = {
-            "Gram matrix": context.record_sum(width * (width + 1) // 2),
+            ridge.GRAM: context.record_sum(width * (width + 1) // 2),
             **class_sum_upload(context, task, width),
         }
         statistics = Exchange("statistics", task, uploads, (self._gram, self._sums))
@@ -103,12 +103,12 @@ class Analytic(Method[AnalyticSettings]):
         gram = data.sum(self._gram, lambda x, y: (features := encode(x), features))
         if self.context.private:
             gram = (gram + gram.T) / 2  # Each value off the diagonal was noised twice, independently.
-        return {"Gram matrix": ridge.pack(gram), **sum_by_class(data, self._sums, encode, classes)}
+        return {ridge.GRAM: ridge.pack(gram), **sum_by_class(data, self._sums, encode, classes)}
 
     def aggregate(self, exchange: Exchange, state: State, totals: Totals) -> State:
         if exchange.name == _CENTRING:
             return {"centre": normalize(totals["feature sum"][0], dim=0).float()}
-        gram = totals["Gram matrix"] + state.get("gram", 0)
+        gram = totals[ridge.GRAM] + state.get("gram", 0)
         sums = add_class_sums(self.context, exchange.task, state, totals)
         variance = state.get("gram noise", torch.zeros(())) + totals.noise_std[self._gram.name] ** 2 / 2
         if self.context.private:

@@ -6,6 +6,8 @@ from torch import Tensor
 from secure_fcil.errors import UploadError
 from secure_fcil.methods.class_sums import ClassSums
 
+GRAM = "Gram matrix"
+
 # The ridge that noise calls for, in units of the noise's spread among the eigenvalues.
 _NOISE_RIDGE = 0.5
 _SMOOTHING = 1.5

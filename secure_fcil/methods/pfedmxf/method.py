@@ -19,6 +19,7 @@ from secure_fcil.methods.pfedmxf.frequencies import Deal
 from secure_fcil.methods.pfedmxf.mixture import Mixture, Scorer
 from secure_fcil.methods.pfedmxf.settings import PFedMxFSettings, blocks_to_adapt
 from secure_fcil.methods.pfedmxf.training import train
+from secure_fcil.methods.ridge import GRAM
 from secure_fcil.models.backbones import Backbone
 from secure_fcil.models.blocks import LastBlocks, cut
 from secure_fcil.privacy.releases import PrivateData
@@ -41,7 +42,7 @@ class PFedMxF(Method[PFedMxFSettings]):
     Settings = PFedMxFSettings
     summary = "Spectral adapters and a classifier for each task, a router over them, and personal models."
     trains_backbone = False
-    aggregator_only = frozenset({heads.GRAM, heads.GRAM_NOISE, CLASS_SUMS})
+    aggregator_only = frozenset({GRAM, heads.GRAM_NOISE, CLASS_SUMS})
 
     @classmethod
     def divide(
@@ -131,7 +132,7 @@ class PFedMxF(Method[PFedMxFSettings]):
         task, penalty = exchange.task, self.settings.ridge
         if exchange.name == _ROUTING:
             moments = self._routing.totals(totals)
-            running = {name: moments[name] + state.get(name, 0) for name in (heads.GRAM, heads.GRAM_NOISE)}
+            running = {name: moments[name] + state.get(name, 0) for name in (GRAM, heads.GRAM_NOISE)}
             running |= add_class_sums(self.context, task, state, totals)
             router = heads.solve(running, penalty)
             return running | {
