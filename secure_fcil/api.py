@@ -72,9 +72,12 @@ def plan(
 ) -> "Plan":
     """What `run` would send, what would protect it, and the noise. Nothing is trained or sent."""
     checked = load_config(config, overrides, train=None if train is None else IN_MEMORY)
+    from secure_fcil.deployment.agreement import designed
     from secure_fcil.federation.experiment import prepare
     from secure_fcil.federation.plan import make_plan
 
+    if checked.deployment and model is None and train is None:
+        return make_plan(designed(checked, checked.deployment))
     return make_plan(prepare(checked, model=model, train=train, test=test))
 
 

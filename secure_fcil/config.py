@@ -1,8 +1,10 @@
 """The typed configuration. docs/configuration.md describes every key."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -13,6 +15,7 @@ from pydantic import (
 )
 
 MAX_CLIENTS = 1000
+MAX_CATEGORIES = 1000
 
 
 def _whole_number_as_text(value: Any) -> Any:
@@ -23,6 +26,28 @@ def _off_as_none(value: Any) -> Any:
     return None if value == "off" else value
 
 
+def _all_as_most(value: Any) -> Any:
+    return MAX_CLIENTS if value == "all" else value
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not (
+        re.fullmatch(r"[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\]", host)
+        and port.isdecimal()
+        and 0 < int(port) < 2**16
+    ):
+        raise ValueError("it must be a host and a port, such as fcil.example.org:8443 or [::1]:8443")
+    return host.strip("[]"), int(port)
+
+
+def _address(value: str) -> str:
+    host_and_port(value)
+    return value
+
+
+Address = Annotated[str, AfterValidator(_address)]
+Seconds = Annotated[float, Field(gt=0, le=1e8)]
 Name = Annotated[str, BeforeValidator(_whole_number_as_text), Field(min_length=1)]
 Dfil = Annotated[float, Field(ge=1e-9, le=1e9)]
 Off = BeforeValidator(_off_as_none)
@@ -51,6 +76,10 @@ class DataConfig(Section):
     label: str | None = None
     ignore: list[str] = []
     categorical: list[str] = []
+    numeric: list[str] = []
+    categories: dict[str, Annotated[list[Name], Field(min_length=1, max_length=MAX_CATEGORIES)]] = {}
+    vector_length: int | None = Field(None, ge=1, le=2**24)
+    skip_classes: list[Name] = []
     scale: dict[str, Scale] = {}
     decimal: Literal[".", ","] | None = None
     image_size: int | None = Field(None, ge=4, le=1024)
@@ -118,6 +147,45 @@ class FederationConfig(Section):
     attack_sample_bytes: int = Field(2**26, ge=0, le=2**33)
 
 
+class DeploymentConfig(Section):
+    """docs/operations.md describes each key."""
+
+    id: str = Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")
+    confirmed: bool = False
+    address: Address
+    listen: Address | None = None
+    names: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:*-]+$")]] = []
+    clients: list[Name] = []
+    revoked: list[Name] = []
+    quorum: Annotated[int, BeforeValidator(_all_as_most), Field(ge=1, le=MAX_CLIENTS)] = 3
+    silence: Seconds = 600
+    gather: Seconds = 86_400
+    deadline: Seconds | None = None
+    max_clients: int = Field(16, ge=1, le=MAX_CLIENTS)
+    max_upload_bytes: int = Field(2**31, ge=1, le=2**33)
+    planned_classes: PositiveInt
+    planned_tasks: PositiveInt
+
+    @property
+    def listening(self) -> str:
+        return self.listen or f"0.0.0.0:{host_and_port(self.address)[1]}"
+
+    @property
+    def members(self) -> list[str]:
+        return [client for client in self.clients if client not in self.revoked]
+
+    @model_validator(mode="after")
+    def _clients_fit(self) -> Self:
+        if len(set(self.clients)) < len(self.clients):
+            raise ValueError("clients has a name twice. List each once")
+        if len(self.clients) > self.max_clients:
+            raise ValueError(
+                f"there are {len(self.clients)} clients, revoked ones included, and max_clients = "
+                f"{self.max_clients}. It can be raised only before the first round"
+            )
+        return self
+
+
 class Config(Section):
     seed: int = Field(42, ge=0, lt=2**63)
     device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$")
@@ -128,6 +196,7 @@ class Config(Section):
     method: MethodConfig = MethodConfig()
     privacy: PrivacyConfig = PrivacyConfig()
     federation: FederationConfig = FederationConfig()
+    deployment: DeploymentConfig | None = None
 
     @model_validator(mode="after")
     def _sample_fits(self) -> Self:

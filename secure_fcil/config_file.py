@@ -148,11 +148,14 @@ def _nearest_key(model: type[BaseModel], place: tuple[int | str, ...], within: t
     for section, field in Config.model_fields.items():
         if section == name:
             return f"It belongs at the top level: {name} = ... above the first heading, or [{name}]."
-        if name in getattr(field.annotation, "model_fields", ()):
+        if any(name in getattr(kind, "model_fields", ()) for kind in _kinds(field.annotation)):
             return f"Did you mean {section}.{name}?"
     for section in sections:
         if section in model.model_fields:
-            annotation = model.model_fields[section].annotation
-            kinds: tuple[Any, ...] = (annotation, *get_args(annotation))
+            kinds = _kinds(model.model_fields[section].annotation)
             model = next(kind for kind in kinds if hasattr(kind, "model_fields"))
     return suggest(name, [*model.model_fields, *(["name"] if within == ("method",) else [])])
+
+
+def _kinds(annotation: Any) -> tuple[Any, ...]:
+    return annotation, *get_args(annotation)

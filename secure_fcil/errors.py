@@ -28,6 +28,10 @@ class FederationError(SecureFcilError):
     """The server or a client cannot be reached, is not admitted or has stopped."""
 
 
+class UnavailableError(FederationError):
+    """The same call may succeed later, so a deployed client waits and tries again."""
+
+
 def suggest(value: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or lists the choices if none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -1,6 +1,7 @@
 """The `secure-fcil` command."""
 
 import json
+import os
 import signal
 import sys
 import time
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import secure_fcil
+from secure_fcil.cli import sites
+from secure_fcil.cli.options import ConfigFile, Json, Settings
 from secure_fcil.errors import SecureFcilError
 
 if TYPE_CHECKING:
@@ -24,11 +27,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
-Settings = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key. May be repeated.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 ShowRecords = Annotated[
     bool, typer.Option("--show-records", help="Show records even if the data is not public.")
@@ -171,6 +169,9 @@ def sweep(
     print(f"Table: {out / 'sweep.csv'}\nReport: {out / 'report.html'}")
 
 
+app.add_typer(sites.app)
+
+
 def _conclude(result: "Result", out: Path, *lines: str) -> None:
     from secure_fcil.cli.tables import show_result
 
@@ -180,6 +181,7 @@ def _conclude(result: "Result", out: Path, *lines: str) -> None:
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="secure-fcil")
@@ -188,5 +190,5 @@ def main() -> None:
         sys.exit(2)
     except SystemExit as ended:
         if ended.code == 128 + signal.SIGINT:
-            print("Stopped. A run resumes when it is given the same --out again.", file=sys.stderr)
+            print("Stopped. Give the same command again to resume.", file=sys.stderr)
         raise

@@ -11,6 +11,7 @@ from secure_fcil.reporting.formats import counted, duration, figure, interval, p
 
 if TYPE_CHECKING:
     from attacks.sweeps.summary import SweepResult
+    from secure_fcil.deployment.results import OwnResults
     from secure_fcil.federation.plan import Plan
     from secure_fcil.reporting.attack_result import AttackResult
     from secure_fcil.reporting.result import Result
@@ -143,3 +144,34 @@ def show_sweep(sweep: "SweepResult") -> None:
     _table(head, rows)
     for series in sweep.series:
         _print(f"{series.name}: " * bool(series.name) + series.conclusion)
+
+
+def show_status(progress: dict[str, Any]) -> None:
+    done = f"{progress['exchange']} of {counted(progress['exchanges'], 'exchange')} done"
+    now = ": ".join(filter(None, (progress["label"], progress["phase"])))
+    _print(f"{now[:1].upper()}{now[1:].rstrip('.')}. {done}; the quorum is {progress['quorum']}.")
+    times = ("awaited_seconds", "silent_seconds")
+    _table(
+        ["Client", "State", "Awaited for", "Not heard for"],
+        (
+            [c["name"], c["state"], *(duration(c[t]) if t in c else "" for t in times)]
+            for c in progress["clients"]
+        ),
+    )
+
+
+def show_own_results(results: "OwnResults") -> None:
+    _print(f"{counted(results.usable, 'record')} to train on, and {results.held_out:,} to test on.")
+    for reason, count in results.skipped.items():
+        _print(f"Skipped {count:,}: {reason}.")
+    rows = []
+    for number in range(1, max(results.tasks, default=0) + 1):
+        rows.append(
+            [str(number), f"{results.taken_part[number]:,}" if number in results.taken_part else "absent"]
+        )
+        if task := results.tasks.get(number):
+            rows[-1] += [
+                "" if share is None else percent(share) for share in (task.accuracy, task.personal_accuracy)
+            ]
+            rows[-1] += ["off" if cost is None else spent(cost) for cost in (task.epsilon, task.dfil)]
+    _table(["Task", "Records used", "Accuracy so far", "Own model's", "Epsilon", "dFIL"], rows)

@@ -12,14 +12,18 @@ from secure_fcil.data.parts import Part
 from secure_fcil.errors import ConfigError, DataError, suggest
 
 
+def declared_classes(declared: Sequence[str]) -> tuple[str, ...]:
+    repeated = [name for name, count in Counter(map(canonical, declared)).items() if count > 1]
+    if repeated or not declared:
+        problem = f"names {repeated[0]!r} twice" if repeated else "is empty"
+        raise ConfigError(f"data.classes {problem}. List each class once.")
+    return tuple(map(canonical, declared))
+
+
 def class_list(train: Part, declared: Sequence[str] | None) -> tuple[str, ...]:
     """The declared classes, or else those of the training data in sorted order."""
     if declared is not None:
-        repeated = [name for name, count in Counter(map(canonical, declared)).items() if count > 1]
-        if repeated or not declared:
-            problem = f"names {repeated[0]!r} twice" if repeated else "is empty"
-            raise ConfigError(f"data.classes {problem}. List each class once.")
-        return tuple(map(canonical, declared))
+        return declared_classes(declared)
     classes = sorted({canonical(name) for name in set(train.names)})
     if not classes[0]:
         raise DataError(f"{train.origin} has a record with an empty label. Label or remove it.")

@@ -8,6 +8,7 @@ import numpy as np
 from secure_fcil.config import DataConfig
 from secure_fcil.data.arrays import read_memory, resized
 from secure_fcil.data.classes import class_list, held_out, labels_in
+from secure_fcil.data.declared import declared_columns
 from secure_fcil.data.draws import fingerprints, own_places
 from secure_fcil.data.formats import open_source
 from secure_fcil.data.parts import Cells, EncodedImages, Part, Source, Split, UnlabelledError
@@ -16,7 +17,15 @@ from secure_fcil.data.schema import Column, Schema
 from secure_fcil.errors import ConfigError, DataError
 
 _TEST_SPLITS: tuple[Split, ...] = ("test", "validation")
-_ONLY_FOR = {"image_size": "image", "channels": "image", "categorical": "table", "scale": "table"}
+_ONLY_FOR = {
+    "image_size": "image",
+    "channels": "image",
+    "categorical": "table",
+    "scale": "table",
+    "numeric": "table",
+    "categories": "table",
+    "vector_length": "vector",
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ def load_data(
     With `private`, whether a record is held out depends on no other record.
     """
     notes: list[str] = []
-    train_part, test_part = _read_parts(config, train, test, notes)
+    train_part, test_part = read_parts(config, train, test, notes)
     for key, kind in _ONLY_FOR.items():
         if getattr(config, key) and train_part.kind != kind:
             raise ConfigError(
@@ -56,10 +65,17 @@ def load_data(
     if isinstance(train_part.inputs, Cells):
         from secure_fcil.data.tables import infer_columns
 
-        columns = infer_columns(train_part.origin, train_part.inputs, config, notes)
+        columns = declared_columns(config) or infer_columns(
+            train_part.origin, train_part.inputs, config, notes
+        )
     size = (config.image_size, config.image_size) if config.image_size else None
     records = Records.of(_encode(train_part, size, config.channels, columns, config, notes), labels)
     schema = Schema(train_part.kind, tuple(records.array.shape[1:]), classes, columns)
+    if config.vector_length not in (None, schema.shape[0]):
+        raise DataError(
+            f"{train_part.origin} has vectors of {schema.shape[0]} values, but data.vector_length = "
+            f"{config.vector_length}. Correct it."
+        )
     if test_part is None:
         mask = (
             own_places(fingerprints(records, classes), "holdout", seed) < config.holdout
@@ -73,11 +89,12 @@ def load_data(
             )
         records, test_records = records.subset(~mask), records.subset(mask)
     else:
-        test_records = _test_records(test_part, schema, owner, config, notes)
+        inputs = conformed(test_part, schema, "the training data", config, notes)
+        test_records = Records.of(inputs, labels_in(test_part, classes, owner))
     return Dataset(schema, records, test_records, _inferred(schema, config), tuple(notes))
 
 
-def _read_parts(
+def read_parts(
     config: DataConfig, train: object | None, test: object | None, notes: list[str]
 ) -> tuple[Part, Part | None]:
     source: Source = {"train": lambda: read_memory("train", train)}
@@ -130,23 +147,25 @@ def _encode(
     return resized(part.origin, part.inputs, size, channels) if part.kind == "image" else part.inputs
 
 
-def _test_records(part: Part, schema: Schema, owner: str, config: DataConfig, notes: list[str]) -> Records:
+def conformed(
+    part: Part, schema: Schema, owner: str, config: DataConfig, notes: list[str]
+) -> np.ndarray | Path:
+    """The part's inputs in the form of `schema`, which messages say is that of `owner`."""
     if part.kind != schema.kind:
         raise DataError(
-            f"{part.origin} holds {part.kind} data, but the training data is {schema.kind} data. "
-            "Give test data of the same kind."
+            f"{part.origin} holds {part.kind} data, but {owner} is {schema.kind} data. "
+            "Give data of the same kind."
         )
-    labels = labels_in(part, schema.classes, owner)
     size, channels = (
         ((schema.shape[1], schema.shape[2]), schema.shape[0]) if part.kind == "image" else (None, None)
     )
-    records = Records.of(_encode(part, size, channels, schema.columns, config, notes), labels)
-    if records.array.shape[1:] != schema.shape:
+    inputs = _encode(part, size, channels, schema.columns, config, notes)
+    if (shape := Records.of(inputs, np.empty(0)).array.shape[1:]) != schema.shape:
         raise DataError(
-            f"{part.origin} has inputs of shape {records.array.shape[1:]}, but those of the training data "
-            f"have shape {schema.shape}. Make both in the same way."
+            f"{part.origin} has inputs of shape {shape}, but those of {owner} have shape {schema.shape}. "
+            "Make both in the same way."
         )
-    return records
+    return inputs
 
 
 def _rare_classes(labels: np.ndarray, classes: tuple[str, ...]) -> list[str]:
@@ -158,9 +177,9 @@ def _rare_classes(labels: np.ndarray, classes: tuple[str, ...]) -> list[str]:
 def _inferred(schema: Schema, config: DataConfig) -> tuple[str, ...]:
     facts = {
         "class list": config.classes is None,
-        "table columns and categories": schema.kind == "table",
+        "table columns and categories": schema.kind == "table" and not declared_columns(config),
         "image size": schema.kind == "image" and config.image_size is None,
         "image channels": schema.kind == "image" and config.channels is None,
-        "vector length": schema.kind == "vector",
+        "vector length": schema.kind == "vector" and config.vector_length is None,
     }
     return tuple(fact for fact, inferred in facts.items() if inferred)

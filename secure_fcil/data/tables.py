@@ -6,14 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from secure_fcil.config import DataConfig
+from secure_fcil.config import MAX_CATEGORIES, DataConfig
 from secure_fcil.data.cells import as_text, decimal_mark, is_numeric, mostly_numbers, parse_numbers
 from secure_fcil.data.classes import canonical, look_alikes
 from secure_fcil.data.parts import Cells, counted
 from secure_fcil.data.schema import Column
 from secure_fcil.errors import ConfigError, DataError, suggest
 
-MAX_CATEGORIES = 1000
 # With fewer distinct values than this, an identifier cannot be told from a category.
 _FEWEST_IDENTIFIERS = 10
 
@@ -56,7 +55,8 @@ def encode_table(
     for column in columns:
         name, stored = column.name, cells.columns[column.name]
         if column.categories is not None:
-            blocks.append(_one_hot(origin, name, as_text(origin, name, stored), column.categories, notes))
+            text = as_text(origin, name, stored)
+            blocks.append(_one_hot(origin, name, text, column.categories, notes, name in config.categories))
         elif name in written:
             values = parse_numbers(origin, name, written[name], mark, semicolons=cells.semicolons)
             blocks.append(_bounded(origin, name, values))
@@ -97,12 +97,23 @@ def _infer_column(origin: str, name: str, stored: pa.ChunkedArray, *, declared: 
 
 
 def _one_hot(
-    origin: str, name: str, text: pa.ChunkedArray, categories: tuple[str, ...], notes: list[str]
+    origin: str,
+    name: str,
+    text: pa.ChunkedArray,
+    categories: tuple[str, ...],
+    notes: list[str],
+    declared: bool,
 ) -> np.ndarray:
     spellings = text.unique()
     known = pc.index_in(pa.array(map(canonical, spellings.to_pylist())), pa.array(categories))
     positions = known.take(pc.index_in(text, spellings))
-    if unseen := pc.sum(pc.and_(positions.is_null(), pc.not_equal(text, ""))).as_py():
+    unknown = pc.and_(positions.is_null(), pc.not_equal(text, ""))
+    if declared and (row := pc.index(unknown, True).as_py()) >= 0:
+        raise DataError(
+            f"Row {row + 1} of {origin} has {(cell := text[row].as_py())!r} in column {name!r}, which "
+            f"data.categories lacks. Correct or empty the cell. {suggest(cell, categories)}"
+        )
+    if unseen := pc.sum(unknown).as_py():
         notes.append(
             f"{origin}: column {name!r} has {counted(unseen, 'cell')} with a category that the training data "
             "lacks, read as empty"

@@ -9,40 +9,59 @@ from pathlib import Path
 from secure_fcil.errors import FederationError
 from secure_fcil.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+_PARTS = ("state", "carry", "total")
+_LATEST, _MIRROR = "latest.state", "mirror.state"
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The sealed state that `exchange` starts from, and the traffic up to there."""
+    """The sealed state that `exchange` starts from, and the traffic up to there. Keys are ids, in hex.
+
+    Once the exchange has a `total`, that and its `contributors` never change. `absent` members missed the
+    exchange before, and `dismissed` ones have stored the last state.
+    """
 
     exchange: int = 0
     state: Sequence[bytes] = ()
     carry: Sequence[bytes] = ()
     bytes_up: int = 0
     bytes_down: int = 0
+    state_key: str = ""
+    total: Sequence[bytes] = ()
+    total_key: str = ""
+    contributors: Sequence[str] = ()
+    absent: Sequence[str] = ()
+    dismissed: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """The latest snapshot, and the broadcast part of the one after each task."""
+    """The latest snapshot, twice if `mirrored`, and the broadcast part of the one after each task."""
 
     directory: Path
+    mirrored: bool = False
 
     def _task_path(self, task: int) -> Path:
         return self.directory / f"task-{task + 1}.state"
 
-    def save(self, snapshot: Snapshot, closes_task: int | None) -> None:
-        if not (self.directory / "latest.state").exists():
-            _write(self.directory / "latest.state", Snapshot())
+    def save(self, snapshot: Snapshot, closes_task: int | None = None) -> None:
+        if not (self.directory / _LATEST).exists():
+            _write(self.directory / _LATEST, Snapshot())
         if closes_task is not None:
-            _write(self._task_path(closes_task), Snapshot(snapshot.exchange, snapshot.state))
-        _write(self.directory / "latest.state", snapshot)
+            broadcast = Snapshot(snapshot.exchange, snapshot.state, state_key=snapshot.state_key)
+            _write(self._task_path(closes_task), broadcast)
+        # The mirror is never behind, so putting it in the other's place takes back nothing that was sent.
+        for name in (_MIRROR, _LATEST) if self.mirrored else (_LATEST,):
+            _write(self.directory / name, snapshot)
 
     def latest(self) -> Snapshot:
-        path = self.directory / "latest.state"
+        path, mirror = self.directory / _LATEST, self.directory / _MIRROR
         # Starting again over later checkpoints would replace a model that the budget has paid for.
-        return _read(path) if path.exists() or self._task_path(0).exists() else Snapshot()
+        if not (path.exists() or mirror.exists() or self._task_path(0).exists()):
+            return Snapshot()
+        return _read(path, f"Copy {mirror} over it" if mirror.exists() else None)
 
     def after_task(self, task: int) -> Snapshot:
         return _read(self._task_path(task))
@@ -56,12 +75,10 @@ def _checksum(header: dict[str, object], blocks: Sequence[bytes]) -> int:
 
 
 def _write(path: Path, snapshot: Snapshot) -> None:
-    blocks = [*snapshot.state, *snapshot.carry]
-    header = vars(snapshot) | {
-        "format_version": FORMAT_VERSION,
-        "state": [len(block) for block in snapshot.state],
-        "carry": [len(block) for block in snapshot.carry],
-    }
+    fields = vars(snapshot)
+    blocks = [block for part in _PARTS for block in fields[part]]
+    header = fields | {part: list(map(len, fields[part])) for part in _PARTS}
+    header["format_version"] = FORMAT_VERSION
     line = json.dumps(header | {"crc32": _checksum(header, blocks)}).encode() + b"\n"
     try:
         write_atomically(path, [line, *blocks])
@@ -71,17 +88,19 @@ def _write(path: Path, snapshot: Snapshot) -> None:
         ) from error
 
 
-def _read(path: Path) -> Snapshot:
+def _read(path: Path, fix: str | None = None) -> Snapshot:
+    """Format 1 lacks the fields from `state_key` on, which keep their defaults."""
     try:
         with path.open("rb") as file:
             header = json.loads(file.readline())
             if header["format_version"] > FORMAT_VERSION:
                 raise FederationError(f"{path} was written by a newer secure-fcil. Upgrade to read it.")
-            state, carry = ([file.read(size) for size in header[part]] for part in ("state", "carry"))
-        if header.pop("crc32") != _checksum(header, state + carry):
+            parts = {part: [file.read(size) for size in header.get(part, ())] for part in _PARTS}
+        if header.pop("crc32") != _checksum(header, [block for part in parts.values() for block in part]):
             raise ValueError("wrong checksum")
-        return Snapshot(header["exchange"], state, carry, header["bytes_up"], header["bytes_down"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        del header["format_version"]
+        return Snapshot(**header | parts)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, MemoryError) as error:
         raise FederationError(
-            f"The checkpoint {path} is missing, unreadable or damaged. Restore it, or choose another --out."
+            f"The checkpoint {path} is missing, unreadable or damaged. {fix or 'Restore it from a backup'}."
         ) from error

@@ -1,24 +1,29 @@
 """The client loop: pull work, do it under the client's own policy, seal the answer and push it."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from threading import Event
+from typing import Any
 
 import numpy as np
 import torch
 
 from secure_fcil.errors import FederationError, UploadError
+from secure_fcil.federation.charter import Charter
 from secure_fcil.federation.client_store import ClientStore, open_store
 from secure_fcil.federation.program import Program
 from secure_fcil.federation.sample import Sample
 from secure_fcil.federation.shard import Shard, Steward
 from secure_fcil.methods.interface import State
 from secure_fcil.privacy.fixed_point import Layout
+from secure_fcil.privacy.handle import Handle
 from secure_fcil.privacy.keys import FederationKey
 from secure_fcil.privacy.seal import EncryptedSeal, make_seal
 from secure_fcil.transport.codec import from_blocks, to_blocks
+from secure_fcil.transport.framing import MAX_STATE_BLOCKS
 from secure_fcil.transport.link import Link
 from secure_fcil.transport.v1.federation_pb2 import (
     KIND_AGGREGATE,
@@ -30,104 +35,162 @@ from secure_fcil.transport.v1.federation_pb2 import (
     Work,
 )
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Member:
-    """All that a client holds beside the public program."""
+    """All that a client holds beside the public program. `keys` are the federation's, the one in use last."""
 
     name: str
     shard: Shard
-    key: FederationKey | None
+    keys: Sequence[FederationKey]
     run: str
     store: Path
 
-    def take_part(self, link: Link, program: Program, stopped: Event | None = None) -> State:
-        """Work until the run is over, and return its last state. `stopped` cuts a step short."""
+    def take_part(self, link: Link, program: Program, stopped: Event | None = None) -> None:
+        """Work until the run is over. `stopped` cuts a step short."""
         with open_store(self.store, self.run) as store:
-            return Client(self, program, store, stopped).run(link)
+            charter = program.charter(self.run, self.keys[-1].id if self.keys else b"")
+            client = Client(self, program, charter, store, stopped)
+            client.join(link)
+            while not client.step(link):
+                pass
 
 
 class Client:
-    """The server only ever names an exchange. What that means comes from the client's own program."""
+    """The server only ever names an exchange. What that means comes from the client's own program.
 
-    def __init__(self, member: Member, program: Program, store: ClientStore, stopped: Event | None) -> None:
-        if program.config.privacy.encryption != (member.key is not None):
+    `on_task_end` gets each task's number and the state after it, before the client goes on.
+    """
+
+    def __init__(
+        self,
+        member: Member,
+        program: Program,
+        charter: Charter,
+        store: ClientStore,
+        stopped: Event | None = None,
+        on_task_end: Callable[[int, State], None] = lambda task, state: None,
+    ) -> None:
+        if program.config.privacy.encryption != bool(member.keys):
             raise FederationError("A client needs the federation key if, and only if, encryption is on.")
-        self._name = member.name
-        self._program = program
-        self._store = store
-        self._seal = make_seal(member.key, member.run, len(program.clients))
-        self._charter = program.charter(member.run, self._seal.key_id)
+        self._member, self._program, self._charter, self._store = member, program, charter, store
+        self._on_task_end = on_task_end
+        self._seal = make_seal(member.keys[-1] if member.keys else None, member.run, charter.seats)
         self._steward = Steward(program, member.name, member.shard, store.database, stopped)
-        self._tasks, self._sample = member.shard.tasks, Sample(program, store)
+        self._sample = Sample(program, store)
         self._have, self._state = 0, program.initial_state()
 
-    def run(self, link: Link) -> State:
-        link.join(self._charter.join_request())
-        while True:
-            work, blocks = link.pull(PullRequest(have=self._have))
-            if work.kind != KIND_WAIT:
-                self._receive_state(work, blocks)
-            if work.kind == KIND_AGGREGATE:
-                link.push(*self._aggregate(work, blocks))
-                continue
-            if next(blocks, None) is not None:
-                raise FederationError("The server sent more than its message announced.")
-            if work.kind == KIND_DONE:
-                return self._state
-            if work.kind == KIND_CONTRIBUTE:
-                header = Upload(kind=KIND_CONTRIBUTE, exchange=work.exchange, key_id=self._seal.key_id)
-                link.push(header, self._contribute(work.exchange))
+    def join(self, link: Link) -> None:
+        link.join(self._charter.join_request(self._member.name))
+
+    def step(self, link: Link) -> bool:
+        """Pull once and do the work, if there is any. True once the run is over."""
+        work, blocks = link.pull(PullRequest(have=self._have))
+        if work.kind != KIND_WAIT:
+            self._receive_state(work, blocks)
+        if work.kind == KIND_AGGREGATE:
+            link.push(*self._aggregate(work, blocks))
+            return False
+        if next(blocks, None) is not None:
+            raise FederationError("The server sent more than its message announced.")
+        if work.kind == KIND_CONTRIBUTE:
+            header = Upload(kind=KIND_CONTRIBUTE, exchange=work.exchange, key_id=self._seal.key_id)
+            link.push(header, self._contribute(work.exchange))
+            log.info(
+                "uploaded",
+                extra={"exchange": work.exchange, "label": self._charter.rounds[work.exchange].label},
+            )
+        if work.kind != KIND_DONE:
+            return False
+        if work.tasks != (own := len(self._charter.ends)):
+            where = "here" if own < work.tasks else "at the server"
+            log.warning(
+                "The server has %d tasks and this client %d. Run add-task %s.", work.tasks, own, where
+            )
+            return False
+        link.leave(PullRequest(have=self._have))
+        return True
+
+    def _seal_of(self, key_id: bytes) -> Any:
+        """What was sealed before a rotation still opens, but only the newest key ever seals."""
+        if key_id in (b"", self._seal.key_id):
+            return self._seal
+        for key in self._member.keys:
+            if key.id == key_id:
+                return EncryptedSeal(key, self._member.run, self._charter.seats)
+        raise FederationError(
+            f"The run has used the key {key_id[:16].hex()}, which this client lacks. Run `keygen` at a "
+            "client that has it, and give every site the file."
+        )
 
     def _receive_state(self, work: Work, blocks: Iterator[bytes]) -> None:
-        if (work.exchange >= len(self._program.rounds)) != (work.kind == KIND_DONE):
+        ends = self._charter.ends
+        fits = work.exchange in ends if work.kind == KIND_DONE else work.exchange < ends[-1]
+        if not fits or work.state_blocks + work.carry_blocks > MAX_STATE_BLOCKS:
             raise FederationError(f"The server names exchange {work.exchange}, which does not fit the plan.")
         if work.exchange != self._have:
-            self._state = self._program.open_state(
-                work.exchange, islice(blocks, work.state_blocks), self._seal
-            )
+            sealed = islice(blocks, work.state_blocks)
+            self._state = self._program.open_state(work.exchange, sealed, self._seal_of(work.state_key))
             self._have = work.exchange
+            if work.exchange in ends:
+                self._on_task_end(ends.index(work.exchange), self._state)
 
     def _contribute(self, index: int) -> Iterable[bytes]:
-        program, current = self._program, self._program.rounds[index]
-        if self._name not in current.contributors:
+        program, current, store = self._program, self._program.rounds[index], self._store
+        if self._member.name not in current.contributors:
             raise FederationError(f"The server asks for {current.label}, in which this client has no part.")
-        if sent := self._store.upload(index):
-            return sent
-        if index < self._store.last_upload():
+        if sent := store.upload(index):
+            return self._again(index, sent)
+        if index < store.last("upload"):
             raise FederationError(
                 f"The server asks for {current.label} again, whose budget is spent. It has lost its "
-                "checkpoints: restore them, or choose another --out."
+                "checkpoints: restore them, or start another run."
             )
-        before = self._store.local_before(index)
+        before = store.local_before(index)
         local = from_blocks(before) if before else {}
         state = {
             name: value for name, value in self._state.items() if name not in program.method.aggregator_only
         }
-        data = self._steward.handle(index, state)
-        with program.computing(index, self._name, side_by_side=len(current.contributors)):
-            uploads = program.steps(index).client_step(program.exchanges[index], state, data, local)
+        for missed in self._missed(index):
+            self._work(missed, state, local)
+        data, uploads = self._work(index, state, local)
         values = {name: value.detach().cpu().numpy() for name, value in uploads.items()}
         try:
             sealed = self._sealed(values, index)
         except UploadError:
-            self._store.commit()  # That an upload was refused shows, so its charge stands.
+            store.commit()  # That an upload was refused shows, so its charge stands.
             raise
-        places = torch.from_numpy(self._tasks[program.exchanges[index].task])
+        places = torch.from_numpy(self._member.shard.tasks[program.exchanges[index].task])
         if seen := data.witnessed:
             self._sample.keep_encodings(index, seen, places[seen.positions])
         else:
             self._sample.keep_sums(index, state, before, uploads, len(places))
         if (local or before) and (after := to_blocks(local)) != before:
-            self._store.keep("local", index, after)
+            store.keep("local", index, after)
             if program.method.personalised:
-                self._store.keep_personal(program.exchanges[index].task, after)
-        if self._steward.adds_noise:
+                store.keep_personal(program.exchanges[index].task, after)
+        if self._steward.adds_noise or self._charter.rules:
             # The charge and the noised upload become durable together, before a byte leaves.
-            sealed = list(sealed)
-            self._store.keep("upload", index, sealed)
-        self._store.commit()
+            sealed = self._keep(index, list(sealed))
+        store.commit()
         return sealed
+
+    def _missed(self, index: int) -> list[int]:
+        """The task's exchanges that were for every client and went by without this one.
+
+        Later steps build on the local state that they leave, so they are run now, and their uploads dropped.
+        """
+        exchanges = self._program.exchanges
+        since = range(self._store.last("upload") + 1, index) if self._charter.rules else ()
+        return [i for i in since if exchanges[i].task == exchanges[index].task and not exchanges[i].sampled]
+
+    def _work(self, index: int, state: State, local: State) -> tuple[Handle, State]:
+        program, data = self._program, self._steward.handle(index, state)
+        side_by_side = 1 if self._charter.rules else len(program.rounds[index].contributors)
+        with program.computing(index, self._member.name, side_by_side=side_by_side):
+            return data, program.steps(index).client_step(program.exchanges[index], state, data, local)
 
     def _sealed(self, values: dict[str, np.ndarray], index: int) -> Iterable[bytes]:
         layout = self._program.rounds[index].layout
@@ -135,15 +198,32 @@ class Client:
             self._seal.seal_sums(values, layout, index) if isinstance(layout, Layout) else layout.seal(values)
         )
 
+    def _keep(self, index: int, sealed: list[bytes]) -> list[bytes]:
+        self._store.keep("upload", index, sealed)
+        self._store.keep("upload key", index, [self._seal.key_id])
+        return sealed
+
+    def _again(self, index: int, sent: list[bytes]) -> list[bytes]:
+        """The same bytes or, if the key was replaced meanwhile, the same values."""
+        old = self._seal_of(b"".join(self._store.blocks("upload key", index)))
+        if old is not self._seal:
+            sent = self._keep(index, old.reseal(sent, self._seal, self._program.rounds[index].layout, index))
+            self._store.commit()
+        return sent
+
     def _aggregate(self, work: Work, blocks: Iterator[bytes]) -> tuple[Upload, list[bytes]]:
         index, current = work.exchange, self._program.rounds[work.exchange]
         if not (isinstance(self._seal, EncryptedSeal) and isinstance(current.layout, Layout)):
             raise FederationError("The server asks this client to decrypt, but encryption is off.")
-        state = self._state | self._program.open_state(
-            index, islice(blocks, work.carry_blocks), self._seal, "carry"
-        )
-        total = self._seal.open_total(blocks, current.layout, index, len(current.contributors))
-        shared, carry = self._program.aggregate(index, state, total, self._seal)
+        if work.contributors < (quorum := self._charter.quorum(index)):
+            raise FederationError(
+                f"The server offers a total of {work.contributors} clients, and this client's quorum is "
+                f"{quorum}. It was not decrypted. Agree on deployment.quorum and on the members."
+            )
+        sealed = islice(blocks, work.carry_blocks)
+        state = self._state | self._program.open_state(index, sealed, self._seal_of(work.state_key), "carry")
+        total = self._seal_of(work.total_key).open_total(blocks, current.layout, index, work.contributors)
+        shared, carry = self._program.aggregate(index, state, total, work.contributors, self._seal)
         header = Upload(
             kind=KIND_AGGREGATE,
             exchange=index,

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from secure_fcil.errors import PrivacyError
+from secure_fcil.errors import PrivacyError, UploadError
 from secure_fcil.files import replacing
+from secure_fcil.privacy.keys import FederationKey
 from secure_fcil.privacy.ledger import Ledger
+from secure_fcil.privacy.seal import PlainSeal, StateSeal
 
 FORMAT_VERSION = 1
 
@@ -28,21 +30,22 @@ def create_store(path: Path) -> None:
 
 
 class ClientStore:
-    """Nothing is durable until `commit`, and then all of it is."""
+    """Nothing is durable until `commit`, and then all of it is. With a `key`, all blocks are encrypted."""
 
-    def __init__(self, database: sqlite3.Connection, run: str, path: Path) -> None:
+    def __init__(self, database: sqlite3.Connection, run: str, path: Path, key: FederationKey | None) -> None:
+        self._seal = StateSeal(key, run) if key else PlainSeal()
         self.database = database
         self.path = path
         self.run = run
 
     def upload(self, exchange: int) -> list[bytes]:
         """The sealed upload already made for this exchange, if any."""
-        return self._blocks("upload", exchange)
+        return self.blocks("upload", exchange)
 
-    def last_upload(self) -> int:
-        """The last exchange for which an upload is kept, or -1."""
-        query = "SELECT coalesce(max(exchange), -1) FROM blocks WHERE run = ? AND kind = 'upload'"
-        return self.database.execute(query, [self.run]).fetchone()[0]
+    def last(self, kind: str) -> int:
+        """The last exchange for which such blocks are kept, or -1."""
+        query = "SELECT coalesce(max(exchange), -1) FROM blocks WHERE run = ? AND kind = ?"
+        return self.database.execute(query, [self.run, kind]).fetchone()[0]
 
     def local_before(self, exchange: int) -> list[bytes]:
         return self._before("local", exchange)
@@ -51,7 +54,7 @@ class ClientStore:
         return self._before("personal", task + 1)
 
     def specimen(self, exchange: int) -> list[bytes]:
-        return self._blocks("specimen", exchange)
+        return self.blocks("specimen", exchange)
 
     def specimen_bytes(self, *, before: int) -> int:
         query = "SELECT total(length(data)) FROM blocks WHERE run = ? AND kind = 'specimen' AND exchange < ?"
@@ -59,14 +62,18 @@ class ClientStore:
 
     def _before(self, kind: str, end: int) -> list[bytes]:
         query = "SELECT max(exchange) FROM blocks WHERE run = ? AND kind = ? AND exchange < ?"
-        return self._blocks(kind, self.database.execute(query, [self.run, kind, end]).fetchone()[0])
+        return self.blocks(kind, self.database.execute(query, [self.run, kind, end]).fetchone()[0])
 
-    def _blocks(self, kind: str, exchange: int | None) -> list[bytes]:
+    def blocks(self, kind: str, exchange: int | None) -> list[bytes]:
         query = "SELECT data FROM blocks WHERE run = ? AND kind = ? AND exchange = ? ORDER BY position"
-        return [data for (data,) in self.database.execute(query, [self.run, kind, exchange])]
+        found = [data for (data,) in self.database.execute(query, [self.run, kind, exchange])]
+        try:
+            return list(self._seal.open_state(found, exchange or 0, kind)) if found else []
+        except UploadError as error:
+            raise sqlite3.DatabaseError("it is damaged, or private/storage.key is not its key") from error
 
     def keep(self, kind: str, exchange: int, blocks: Iterable[bytes]) -> None:
-        """Store an "upload" or "local" state. The one before it stays too, for an exchange done again."""
+        """Store an upload, a state or the like. The one before it stays too, for an exchange done again."""
         scope = {"run": self.run, "kind": kind, "exchange": exchange}
         self.database.execute(
             "DELETE FROM blocks WHERE run = :run AND kind = :kind AND exchange IS NOT "
@@ -85,7 +92,8 @@ class ClientStore:
     def _put(self, kind: str, exchange: int, blocks: Iterable[bytes]) -> None:
         query = "DELETE FROM blocks WHERE run = ? AND kind = ? AND exchange = ?"
         self.database.execute(query, [self.run, kind, exchange])
-        rows = ((self.run, kind, exchange, position, block) for position, block in enumerate(blocks))
+        sealed = self._seal.seal_state(blocks, exchange, kind)
+        rows = ((self.run, kind, exchange, position, block) for position, block in enumerate(sealed))
         self.database.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?, ?)", rows)
 
     def commit(self) -> None:
@@ -93,7 +101,7 @@ class ClientStore:
 
 
 @contextmanager
-def open_store(path: Path, run: str) -> Iterator[ClientStore]:
+def open_store(path: Path, run: str, key: FederationKey | None = None) -> Iterator[ClientStore]:
     """Open an existing store for this process alone. A lost ledger is never replaced by an empty one."""
     try:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", uri=True)) as database:
@@ -102,7 +110,7 @@ def open_store(path: Path, run: str) -> Iterator[ClientStore]:
             )
             if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
                 raise PrivacyError(f"{path} was written by a newer secure-fcil. Upgrade to read it.")
-            yield ClientStore(database, run, path)
+            yield ClientStore(database, run, path, key)
     except sqlite3.DatabaseError as error:
         raise PrivacyError(
             f"The ledger {path} cannot be used ({error}). It holds what the records have spent, so the "

@@ -52,7 +52,7 @@ class Engine(ABC):
         event = self._events.get()
         if event.kind != "failed":
             return event
-        while event.source != "server" and type(event.value) is FederationError:
+        while event.source != "server" and isinstance(event.value, FederationError):
             try:
                 later = self._events.get(timeout=_CAUSE_SECONDS)
             except queue.Empty:

@@ -35,7 +35,7 @@ def launch(experiment: Experiment, out: Path, engine: Engine, shown: Display, st
             return Result.load(out)
         key = directory.key()
         members = [
-            Member(name, shard, key, directory.run, directory.store(name))
+            Member(name, shard, (key,) if key else (), directory.run, directory.store(name))
             for name, shard in zip(program.clients, shards, strict=True)
         ]
         scores = _run(experiment, directory, members, engine, shown)
@@ -47,7 +47,7 @@ def launch(experiment: Experiment, out: Path, engine: Engine, shown: Display, st
 def _run(
     experiment: Experiment, directory: RunDirectory, members: list[Member], engine: Engine, shown: Display
 ) -> Scores:
-    program, key = experiment.program, members[0].key
+    program, key = experiment.program, directory.key()
     tasks, test = program.context.curriculum.tasks, experiment.dataset.test
     test = test.subset(np.isin(test.labels, program.context.arrived(len(tasks) - 1)))
     test = experiment.inputs(test, "test", shown)

@@ -12,8 +12,8 @@ from secure_fcil.errors import ConfigError
 from secure_fcil.federation.client_store import open_store
 from secure_fcil.federation.experiment import Experiment
 from secure_fcil.federation.run_directory import RunDirectory
-from secure_fcil.privacy.fisher_ledger import FisherLedger
-from secure_fcil.privacy.ledger import Ledger
+from secure_fcil.federation.shard import spent
+from secure_fcil.privacy.ledger import refusals
 from secure_fcil.reporting.metrics import Score, own_accuracy, split_forgetting, summarise
 from secure_fcil.reporting.result import ClientResult, Result
 
@@ -52,7 +52,10 @@ def make_result(
     ]
     clients = []
     for place, name in enumerate(program.clients):
-        epsilon, dfil_spent = _spent(experiment, directory, name, notes)
+        with open_store(directory.store(name), directory.run) as store:
+            epsilon, dfil_spent = spent(program, name, store.database)
+            if refused := refusals(store.database):
+                notes.append(f"{name} left records at their epsilon cap out of {refused} releases.")
         personal = scores.personal[place].get(len(tasks) - 1) if scores.personal else None
         clients.append(
             ClientResult(
@@ -89,18 +92,3 @@ def make_result(
         config=config.model_dump(mode="json"),
         versions={"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
     )
-
-
-def _spent(
-    experiment: Experiment, directory: RunDirectory, client: str, notes: list[str]
-) -> tuple[float | None, float | None]:
-    """A client's epsilon and dFIL, each None if it is off."""
-    budget, fisher_budget = experiment.program.budget, experiment.program.fisher_budget(client)
-    with open_store(directory.store(client), directory.run) as store:
-        ledger = Ledger(store.database, budget) if budget else None
-        if ledger and (refused := ledger.refusals()):
-            notes.append(f"{client} left records at their epsilon cap out of {refused} releases.")
-        return (
-            ledger.epsilon() if ledger else None,
-            FisherLedger(store.database, fisher_budget).spent() if fisher_budget else None,
-        )

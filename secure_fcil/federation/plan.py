@@ -5,7 +5,7 @@ from collections import Counter
 from pydantic import BaseModel
 
 from secure_fcil.federation.charter import Round
-from secure_fcil.federation.experiment import Experiment
+from secure_fcil.federation.design import Design
 from secure_fcil.federation.program import Program
 from secure_fcil.privacy import ckks
 from secure_fcil.privacy.accounting import epsilon_of
@@ -64,7 +64,7 @@ class Plan(BaseModel):
     limits: list[str]
 
 
-def make_plan(experiment: Experiment) -> Plan:
+def make_plan(experiment: Design) -> Plan:
     program = experiment.program
     context, budget = program.context, program.budget
     fisher = [found for client in program.clients if (found := program.fisher_budget(client))]
@@ -80,13 +80,13 @@ def make_plan(experiment: Experiment) -> Plan:
         dfil_releases=fisher[0].releases if fisher else 0,
         uploads=_uploads(program),
         releases=_releases(program, budget) if budget else [],
-        bytes_up=sum(_size(program, current) * len(current.contributors) for current in sums),
+        bytes_up=sum(upload_bytes(program, current) * len(current.contributors) for current in sums),
         public=experiment.public,
         limits=[*_limits(program), *experiment.notes],
     )
 
 
-def _size(program: Program, current: Round) -> int:
+def upload_bytes(program: Program, current: Round) -> int:
     if isinstance(current.layout, RowsLayout):
         return current.layout.row_bytes
     if program.config.privacy.encryption:
@@ -101,7 +101,7 @@ def _uploads(program: Program) -> list[PlannedUpload]:
         kinds.setdefault(exchange.name.partition(",")[0], []).append(index)
     uploads = []
     for kind, indices in kinds.items():
-        index = max(indices, key=lambda index: _size(program, program.rounds[index]))
+        index = max(indices, key=lambda index: upload_bytes(program, program.rounds[index]))
         exchange = program.exchanges[index]
         exact = privacy.public_counts and all(isinstance(release, Count) for release in exchange.reads)
         layers = {"TLS": True, "encryption": privacy.encryption, "DP": program.budget and not exact}
@@ -112,7 +112,7 @@ def _uploads(program: Program) -> list[PlannedUpload]:
                 contents=list(exchange.uploads),
                 times=len(indices),
                 values=sum(declared.size for declared in exchange.uploads.values()),
-                size=_size(program, program.rounds[index]),
+                size=upload_bytes(program, program.rounds[index]),
                 per_record=exchange.sends_rows,
                 protection=", ".join(name for name, on in layers.items() if on),
             )

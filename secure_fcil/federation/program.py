@@ -1,9 +1,10 @@
 """A run's public plan: every exchange, who takes part, the noise, and the steps that follow from them."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from secure_fcil.config import Config
 from secure_fcil.errors import ConfigError, UploadError
-from secure_fcil.federation.charter import Charter, Round
+from secure_fcil.federation.charter import Charter, Round, task_term
 from secure_fcil.federation.checkpoints import Snapshot
 from secure_fcil.federation.compute import reproducible, thread_share
 from secure_fcil.federation.policy import fitted
@@ -32,10 +33,10 @@ from secure_fcil.transport.codec import from_blocks, to_blocks
 class Program:
     """Each party derives the same program from its own configuration. It holds no records and no key."""
 
-    def __init__(self, config: Config, method: Method[Any]) -> None:
+    def __init__(self, config: Config, method: Method[Any], clients: Sequence[str] | None = None) -> None:
         self.method = method
         self.context = method.context
-        self.clients = tuple(f"client-{number}" for number in range(1, config.split.clients + 1))
+        self.clients = tuple(clients or (f"client-{n}" for n in range(1, self.context.clients + 1)))
         self.scaling = Scaling(self.context.schema, config.data.scale, self.context.private)
         self.exchanges = self.scaling.plan()
         self._scaling_exchanges = len(self.exchanges)
@@ -77,7 +78,7 @@ class Program:
             raise ConfigError(f"The exchange {exchange.name!r} mixes sums and rows. Plan one for each.")
         if rows:
             return RowsLayout(rows, self.context.max_records)
-        return Layout(sums, ckks.digit_bits(len(self.clients)))
+        return Layout(sums, ckks.digit_bits(self.context.clients))
 
     @cached_property
     def encodings_in_a_life(self) -> int:
@@ -111,18 +112,26 @@ class Program:
 
     def charter(self, run: str, key_id: bytes) -> Charter:
         config, context = self.config, self.context
-        terms = {
+        terms: dict[str, object] = {
             "seed": config.seed,
-            "classes and columns": (context.schema, config.data.scale),
-            "tasks": context.curriculum.tasks,
+            "image size or columns": (replace(context.schema, classes=()), sorted(config.data.scale.items())),
             "model": config.model,
             "method": (config.method.name, self.method.settings),
             # dFIL is each client's own choice, and no other party's step depends on it.
             "privacy": config.privacy.model_dump(include={"encryption", "epsilon", "delta", "public_counts"}),
-            "uploads": [(r.layout, sorted(r.contributors)) for r in self.rounds],
+            "planned sizes": (context.clients, context.planned_classes, context.planned_tasks),
+            "federation": (context.max_records, config.federation.clients_per_round),
         }
+        layouts = defaultdict(list)
+        for exchange, current in zip(self.exchanges, self.rounds, strict=True):
+            layouts[exchange.task].append(current.layout)
+        for task, labels in enumerate(context.curriculum.tasks):
+            names = [context.schema.classes[label] for label in labels]
+            terms[task_term(task)] = (labels, names, layouts[task])
         digests = {part: hashlib.sha256(repr(value).encode()).hexdigest() for part, value in terms.items()}
-        return Charter(run, self.clients, digests, key_id, self.rounds, config.federation.timeout)
+        return Charter(
+            run, self.clients, context.clients, digests, key_id, self.rounds, config.federation.timeout
+        )
 
     def steps(self, index: int) -> Scaling | Method[Any]:
         return self.scaling if index < self._scaling_exchanges else self.method
@@ -142,10 +151,15 @@ class Program:
             return self.scaling.initial_state() | self.method.initial_state()
 
     def next_state(
-        self, index: int, state: State, sums: Callable[[str], Tensor], rows: Mapping[int, State] | None = None
+        self,
+        index: int,
+        state: State,
+        sums: Callable[[str], Tensor],
+        rows: Mapping[int, State] | None = None,
+        contributors: int | None = None,
     ) -> State:
         exchange, current = self.exchanges[index], self.rounds[index]
-        contributors = len(current.contributors)
+        contributors = contributors or len(current.contributors)
         noise_std = {
             release.name: self.budget.noise_std(release) * contributors**0.5 if self.budget else 0.0
             for release in exchange.reads
@@ -163,12 +177,14 @@ class Program:
         return state | changes
 
     def aggregate(
-        self, index: int, state: State, total: Sequence[Any], seal: Seal
+        self, index: int, state: State, total: Sequence[Any], contributors: int, seal: Seal
     ) -> tuple[list[bytes], list[bytes]]:
         """The sealed next state and carry. A key holder runs this, or the server if encryption is off."""
         layout = self.rounds[index].layout
         if isinstance(layout, Layout):
-            state = self.next_state(index, state, lambda name: torch.from_numpy(layout.decode(total, name)))
+            state = self.next_state(
+                index, state, lambda name: torch.from_numpy(layout.decode(total, name)), None, contributors
+            )
         else:
             tables = dict(total)
             rows = {
@@ -176,7 +192,7 @@ class Program:
                 for place, client in enumerate(self.clients)
                 if client in tables
             }
-            state = self.next_state(index, state, State().__getitem__, rows)
+            state = self.next_state(index, state, State().__getitem__, rows, contributors)
         carry = {name: state.pop(name) for name in self.method.aggregator_only & state.keys()}
         return (
             seal.seal_state(to_blocks(state), index + 1, "state"),
@@ -184,11 +200,11 @@ class Program:
         )
 
     def aggregate_in_the_clear(
-        self, snapshot: Snapshot, total: Sequence[Any]
+        self, snapshot: Snapshot, total: Sequence[Any], contributors: int
     ) -> tuple[list[bytes], list[bytes]]:
         seal = PlainSeal()
         index = snapshot.exchange
         state = self.open_state(index, snapshot.state, seal) | self.open_state(
             index, snapshot.carry, seal, "carry"
         )
-        return self.aggregate(index, state, total, seal)
+        return self.aggregate(index, state, total, contributors, seal)

@@ -1,31 +1,38 @@
 """The server loop: open an exchange, add up the uploads, get the next state, store it and relay it."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from importlib.metadata import version
 from itertools import chain
 from typing import Any
 
-from secure_fcil.errors import FederationError, UploadError
-from secure_fcil.federation.charter import Charter, Round
+from secure_fcil.errors import UnavailableError, UploadError
+from secure_fcil.federation.attendance import Attendance
+from secure_fcil.federation.charter import Charter
 from secure_fcil.federation.checkpoints import Checkpoints, Snapshot
-from secure_fcil.privacy.rows import CollectedRows, RowsLayout
-from secure_fcil.privacy.totals import EncryptedTotal, PlainTotal, RunningTotal, counted
-from secure_fcil.transport.framing import MAX_STATE_BLOCKS
+from secure_fcil.federation.uploads import Measured, new_total, whole_state
+from secure_fcil.transport.framing import PROTOCOL
 from secure_fcil.transport.v1.federation_pb2 import (
     KIND_AGGREGATE,
     KIND_CONTRIBUTE,
     KIND_DONE,
     KIND_WAIT,
     JoinRequest,
+    Progress,
     PullRequest,
+    Standing,
     Upload,
     Work,
 )
 
+log = logging.getLogger(__name__)
+
 Sealed = tuple[Sequence[bytes], Sequence[bytes]]
-Aggregate = Callable[[Snapshot, list[Any]], Sealed]
-"""(the snapshot that an exchange starts from, its plain total) -> the next state and carry."""
+Aggregate = Callable[[Snapshot, list[Any], int], Sealed]
+"""(the snapshot that an exchange starts from, its plain total, how many gave it) -> next state and carry."""
 
 POLL_SECONDS = 10.0
 # After this long without an answer, the same total also goes to another client. The lease then
@@ -33,93 +40,145 @@ POLL_SECONDS = 10.0
 LEASE_SECONDS = 60.0
 # An upload is held whole before it counts, so this bounds the server's memory.
 CONCURRENT_UPLOADS = 2
+# Silence and deadlines wake no one, so they are looked at this often.
+_TICK_SECONDS = 0.25
 
 
 class Server:
-    """One thread calls `run`; the transport's threads call `join`, `pull` and `push`.
+    """One thread calls `run`; the transport's threads make the clients' calls.
 
     With encryption on there is no `aggregate` here: the server can only add, and a client does the rest.
     """
 
     def __init__(self, charter: Charter, checkpoints: Checkpoints, aggregate: Aggregate | None) -> None:
-        self._charter = charter
+        self._charter, self._checkpoints, self._aggregate = charter, checkpoints, aggregate
         self.clients = charter.clients
-        self._checkpoints = checkpoints
-        self._aggregate = aggregate
         self._changed = threading.Condition()
-        self._upload_slots = threading.Semaphore(CONCURRENT_UPLOADS)
-        self._snapshot = checkpoints.latest()
-        self.bytes_up, self.bytes_down = self._snapshot.bytes_up, self._snapshot.bytes_down
+        # Between sites, one slow line must not hold up the others.
+        self._upload_slots = threading.Semaphore(charter.seats if charter.rules else CONCURRENT_UPLOADS)
+        self._attendance = Attendance()
         self._joined: set[str] = set()
-        self._dismissed: set[str] = set()
         self._failure: str | None = None
+        self._hold: str | None = None
         self._lease = LEASE_SECONDS
-        self._open(self._snapshot)
+        self._open(snapshot := checkpoints.latest())
+        self.bytes_up, self.bytes_down = snapshot.bytes_up, snapshot.bytes_down
 
     def _open(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._awaited: set[str] = set()
-        self._offer: list[bytes] | None = None
+        self._snapshot, self._closed = snapshot, bool(snapshot.contributors)
         self._offered_to: set[str] = set()
-        self._lease_ends = 0.0
-        self._answer: Sealed | None = None
+        self._holder, self._lease_ends = "", 0.0
+        self._answer: Snapshot | None = None
+        self._attendance.open(self._charter, snapshot.exchange, snapshot.absent)
+        self._attendance.answered.update(snapshot.contributors)
         if not self._finished:
-            current = self._charter.rounds[snapshot.exchange]
-            self._awaited = set(current.contributors)
-            self._total = self._new_total(current)
-
-    def _new_total(self, current: Round) -> RunningTotal:
-        if isinstance(current.layout, RowsLayout):
-            return CollectedRows(current.layout)
-        if self._charter.key_id:
-            return EncryptedTotal(current.layout, len(self._charter.clients))
-        return PlainTotal(current.layout)
+            self._total = new_total(self._charter, self._charter.rounds[snapshot.exchange])
 
     @property
     def _finished(self) -> bool:
         return self._snapshot.exchange == len(self._charter.rounds)
 
+    @property
+    def serving(self) -> bool:
+        return not (self._failure or self._hold)
+
+    def hold(self, reason: str) -> None:
+        """Do nothing, and tell callers why, until `amend`."""
+        with self._changed:
+            self._hold = reason
+            self._changed.notify_all()
+
+    def amend(self, charter: Charter, aggregate: Aggregate | None, check: Callable[[Snapshot], None]) -> None:
+        """Go on with other members, tasks or key, if `check` accepts them where the run now is."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._failure or not self._closed or self._snapshot.contributors)
+            check(self._snapshot)
+            self._charter, self._aggregate, self._hold = charter, aggregate, None
+            self._joined.clear()
+            self._attendance.amend(charter)
+            if not self._closed:
+                # Nothing of the running total has left, and clients send the same values again.
+                self._open(self._snapshot)
+            self._changed.notify_all()
+
     def run(self, on_progress: Callable[[int], None]) -> None:
         """Run to the end, reporting how many exchanges are done and stored."""
         try:
             on_progress(self._snapshot.exchange)
-            while not self._finished:
-                self._exchange(self._charter.rounds[self._snapshot.exchange])
+            while self._more():
+                self._exchange()
                 on_progress(self._snapshot.exchange)
-            with self._changed:
-                self._changed.wait_for(
-                    lambda: self._failure or len(self._dismissed) == len(self._charter.clients),
-                    2 * self._lease,
-                )
-        except BaseException:
+        finally:
             self.stop("The server has stopped.")
-            raise
 
-    def _exchange(self, current: Round) -> None:
-        self._await(lambda: not self._awaited, current)
-        if self._aggregate is not None:
-            self._answer = self._aggregate(self._snapshot, self._total.finish())
-        else:
-            with self._changed:
-                self._offer = self._total.finish()
-                self._changed.notify_all()
-        state, carry = self._await(lambda: self._answer, current)
-        snapshot = Snapshot(self._snapshot.exchange + 1, state, carry, self.bytes_up, self.bytes_down)
-        self._checkpoints.save(snapshot, current.closes_task)
+    def _more(self) -> bool:
+        """At the end, wait until everyone has the last state. A task may be added meanwhile."""
         with self._changed:
+            rules = self._charter.rules
+            self._changed.wait_for(
+                lambda: (
+                    self._failure
+                    or not self._finished
+                    or (self._charter.members <= set(self._snapshot.dismissed) and not self._hold)
+                ),
+                rules.gather if rules else 2 * self._lease,
+            )
+            return not self._finished
+
+    def _exchange(self) -> None:
+        started, attendance = time.monotonic(), self._attendance
+        with self._changed:
+            if not self._closed:
+                self._await(lambda: attendance.answered and not attendance.awaited)
+                self._closed = True
+            start, charter, contributors = self._snapshot, self._charter, sorted(attendance.answered)
+        if self._aggregate is not None:
+            state, carry = self._aggregate(start, self._total.finish(), len(contributors))
+            self._answer, start = (
+                Snapshot(state=state, carry=carry),
+                replace(start, contributors=contributors),
+            )
+        elif not start.total:
+            key = charter.key_id.hex()
+            start = replace(start, total=self._total.finish(), total_key=key, contributors=contributors)
+            if charter.rules:
+                # A second total over other contributors would give one of them away.
+                self._checkpoints.save(start)
+        with self._changed:
+            self._snapshot = start
+            self._changed.notify_all()
+            answer = self._await(lambda: self._answer)
+            current, absent = self._charter.rounds[start.exchange], sorted(attendance.missing)
+            last = start.exchange + 1 == len(self._charter.rounds)
+            traffic = {"bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
+            snapshot = replace(answer, exchange=start.exchange + 1, absent=() if last else absent, **traffic)
+            self._checkpoints.save(snapshot, current.closes_task)
             self._open(snapshot)
             self._changed.notify_all()
+        facts = {
+            "contributors": len(contributors),
+            "seconds": round(time.monotonic() - started, 3),
+            **traffic,
+        }
+        log.info(
+            "exchange done",
+            extra={"step": snapshot.exchange, "label": current.label, "absent": absent, **facts},
+        )
 
-    def _await(self, condition: Callable[[], Any], current: Round) -> Any:
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._failure or condition(), self._charter.timeout):
-                late = ", ".join(sorted(self._awaited or self._offered_to)) or "any client"
+    def _await(self, condition: Callable[[], Any]) -> Any:
+        timeout, started = self._charter.timeout, time.monotonic()
+        while not self._changed.wait_for(
+            lambda: self._failure or (not self._hold and condition()), _TICK_SECONDS
+        ):
+            if timeout and time.monotonic() - started > timeout:
+                late = ", ".join(sorted(self._attendance.missing or self._offered_to)) or "any client"
                 self.stop(
-                    f"No answer from {late} within federation.timeout = {self._charter.timeout:g} seconds "
-                    f"in {current.label}. Raise the timeout, then run again to resume."
+                    f"No answer from {late} within federation.timeout = {timeout:g} seconds in "
+                    f"{self._charter.rounds[self._snapshot.exchange].label}. "
+                    "Raise it, then run again to resume."
                 )
-            self._check_running()
-            return condition()
+        self._check_running()
+        return condition()
 
     def stop(self, reason: str) -> None:
         """End the run and every waiting call."""
@@ -129,103 +188,150 @@ class Server:
 
     def _check_running(self) -> None:
         if self._failure:
-            raise FederationError(self._failure)
+            raise UnavailableError(self._failure)
+        if self._hold:
+            raise UnavailableError(f"The server is on hold. {self._hold}")
 
     def join(self, client: str, request: JoinRequest) -> None:
-        self._charter.admit(client, request)
         with self._changed:
+            self._check_running()
+            self._charter.admit(client, request)
+            if request.dry_run:
+                return
             self._joined.add(client)
-            self._offered_to.discard(client)
+            self._attendance.tasks[client] = request.tasks
+            self._attendance.heard(client)
+            if client == self._holder:
+                # It has started again, so no one is working on the total.
+                self._holder, self._lease_ends = "", 0.0
+            self._changed.notify_all()
+        log.info("client joined", extra={"client": client})
+
+    def beat(self, client: str) -> None:
+        with self._changed:
+            self._charter.check_member(client)
+            self._attendance.heard(client)
 
     def _check_joined(self, client: str) -> None:
         self._check_running()
         if client not in self._joined:
-            raise FederationError(f"{client!r} has not joined this federation.")
+            raise UnavailableError(f"{client!r} has not joined since the server started or changed.")
+        self._attendance.heard(client)
 
     def pull(self, client: str, request: PullRequest) -> tuple[Work, Iterator[bytes]]:
         with self._changed:
             self._check_joined(client)
-            self._changed.wait_for(lambda: self._failure or self._work_for(client), POLL_SECONDS)
-            self._check_running()
-            kind, snapshot = self._work_for(client), self._snapshot
+            self._changed.wait_for(
+                lambda: not self.serving or client not in self._joined or self._work_for(client, request),
+                POLL_SECONDS,
+            )
+            self._check_joined(client)
+            kind, snapshot = self._work_for(client, request), self._snapshot
+            if kind == KIND_DONE and snapshot.exchange != self._end_for(client):
+                snapshot = self._checkpoints.after_task(self._attendance.tasks[client] - 1)
             state = snapshot.state if kind != KIND_WAIT and request.have != snapshot.exchange else ()
-            carry: Sequence[bytes] = ()
-            total: Sequence[bytes] = ()
+            carry, total = (snapshot.carry, snapshot.total) if kind == KIND_AGGREGATE else ((), ())
             if kind == KIND_AGGREGATE:
-                carry, total = snapshot.carry, self._offer or ()
-                self._lease *= 2 if self._offered_to else 1
+                self._lease *= 2 if self._holder and not self._attendance.silent(self._holder) else 1
                 self._offered_to.add(client)
-                self._lease_ends = time.monotonic() + self._lease
+                self._holder, self._lease_ends = client, time.monotonic() + self._lease
+                log.info("total sent", extra={"client": client, "exchange": snapshot.exchange})
             self.bytes_down += sum(map(len, chain(state, carry, total)))
-        work = Work(kind=kind, exchange=snapshot.exchange, state_blocks=len(state), carry_blocks=len(carry))
-        return work, chain(state, carry, total, self._dismiss(client) if kind == KIND_DONE else ())
+        work = Work(
+            kind=kind,
+            exchange=snapshot.exchange,
+            state_blocks=len(state),
+            carry_blocks=len(carry),
+            state_key=bytes.fromhex(snapshot.state_key),
+            total_key=bytes.fromhex(snapshot.total_key),
+            contributors=len(snapshot.contributors),
+            tasks=len(self._charter.ends),
+        )
+        return work, chain(state, carry, total)
 
-    def _dismiss(self, client: str) -> Iterator[bytes]:
-        """Runs once the transport has taken the last block."""
+    def _end_for(self, client: str) -> int:
+        return self._charter.ends[: self._attendance.tasks[client]][-1]
+
+    def _work_for(self, client: str, request: PullRequest) -> Any:
+        if self._snapshot.exchange >= (end := self._end_for(client)):
+            same_tasks = self._attendance.tasks[client] == len(self._charter.ends)
+            return KIND_DONE if same_tasks or request.have != end else KIND_WAIT
+        if not self._closed:
+            return KIND_CONTRIBUTE if client in self._attendance.missing else KIND_WAIT
+        free = time.monotonic() >= self._lease_ends or self._attendance.silent(self._holder)
+        return KIND_AGGREGATE if self._snapshot.total and self._answer is None and free else KIND_WAIT
+
+    def leave(self, client: str, request: PullRequest) -> None:
         with self._changed:
-            self._dismissed.add(client)
+            self._check_joined(client)
+            if not (self._finished and request.have == self._snapshot.exchange):
+                raise UnavailableError("The federation has not finished.")
+            self._snapshot = replace(self._snapshot, dismissed=sorted({*self._snapshot.dismissed, client}))
+            if self._charter.rules:
+                self._checkpoints.save(self._snapshot)
             self._changed.notify_all()
-        yield from ()
-
-    def _work_for(self, client: str) -> Any:
-        if self._finished:
-            return KIND_DONE
-        if client in self._awaited:
-            return KIND_CONTRIBUTE
-        if self._offer is not None and self._answer is None and time.monotonic() >= self._lease_ends:
-            return KIND_AGGREGATE
-        return KIND_WAIT
 
     def push(self, client: str, upload: Upload, blocks: Iterable[bytes]) -> None:
         """Count an answer once, and only when all of it has passed its checks. A repeat is ignored."""
         with self._changed:
-            self._check_joined(client)
-            self._charter.check_key(upload.key_id)
             if not self._wanted(client, upload):
                 return
-            total = self._total
-        size = 0
-
-        def measured() -> Iterator[bytes]:
-            nonlocal size
-            for block in blocks:
-                size += len(block)
-                yield block
-
+            total, measured = self._total, Measured(self._charter, blocks)
         with self._upload_slots:
             adding = upload.kind == KIND_CONTRIBUTE
-            checked = total.check(measured()) if adding else _whole_state(upload, measured())
+            checked: Any = total.check(measured) if adding else whole_state(upload, measured)
             with self._changed:
-                if not self._wanted(client, upload):
+                if not self._wanted(client, upload) or total is not self._total:
                     return
                 if adding:
                     total.add(checked, client)
-                    self._awaited.remove(client)
+                    self._attendance.answered.add(client)
                 else:
-                    self._answer = checked[: upload.state_blocks], checked[upload.state_blocks :]
-                self.bytes_up += size
+                    self._answer = Snapshot(state=checked[0], carry=checked[1], state_key=upload.key_id.hex())
+                self.bytes_up += measured.size
                 self._changed.notify_all()
 
     def _wanted(self, client: str, upload: Upload) -> bool:
-        """False for an answer that is already in, and an error for one that was never asked for."""
+        """False for an answer that is already in or too late, and an error for one never asked for."""
+        self._check_joined(client)
+        self._charter.check_key(upload.key_id)
         if upload.exchange < self._snapshot.exchange:
             return False
-        if upload.exchange == self._snapshot.exchange and not self._finished:
-            if (
-                upload.kind == KIND_CONTRIBUTE
-                and client in self._charter.rounds[upload.exchange].contributors
-            ):
-                return client in self._awaited
+        if (
+            upload.exchange == self._snapshot.exchange
+            and self._attendance.has_task(client)
+            and not self._finished
+        ):
+            if upload.kind == KIND_CONTRIBUTE and client in self._charter.contributors(upload.exchange):
+                return not self._closed and client in self._attendance.missing
             if upload.kind == KIND_AGGREGATE and client in self._offered_to:
                 return self._answer is None
         raise UploadError(f"{client!r} was not asked for this upload in exchange {upload.exchange}.")
 
+    def status(self) -> Progress:
+        with self._changed:
+            charter, index = self._charter, self._snapshot.exchange
+            phase = "finished" if self._finished else "aggregating" if self._closed else "collecting uploads"
+            return Progress(
+                protocol=PROTOCOL,
+                version=version("secure-fcil"),
+                exchange=index,
+                exchanges=len(charter.rounds),
+                label="" if self._finished else charter.rounds[index].label,
+                phase=f"on hold. {self._hold}" if self._hold else phase,
+                quorum=charter.quorum(min(index, len(charter.rounds) - 1)),
+                clients=[self._standing(client) for client in charter.clients if client in charter.members],
+            )
 
-def _whole_state(upload: Upload, blocks: Iterable[bytes]) -> list[bytes]:
-    if not (upload.state_blocks and upload.carry_blocks):
-        raise UploadError("The new state is empty.")
-    if upload.state_blocks + upload.carry_blocks > MAX_STATE_BLOCKS:
-        raise UploadError(
-            f"The new state is larger than the limit of {MAX_STATE_BLOCKS} blocks of up to 1 MiB."
-        )
-    return list(counted(blocks, upload.state_blocks + upload.carry_blocks))
+    def _standing(self, client: str) -> Standing:
+        attendance = self._attendance
+        if self._finished:
+            awaited = client not in self._snapshot.dismissed
+            state = "has yet to fetch the model" if awaited else "has the model"
+        elif client == self._holder:
+            state, awaited = "decrypting", True
+        elif client in attendance.answered:
+            state, awaited = "uploaded", False
+        else:
+            state, awaited = attendance.doing(client), not self._closed and client in attendance.awaited
+        return attendance.standing(client, state, awaited=awaited)

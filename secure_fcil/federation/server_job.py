@@ -20,7 +20,7 @@ class ServerJob:
     def run(self) -> tuple[int, int]:
         """Serve the run, and return the bytes up and down."""
         server = self.make_server()
-        with serve(server, self.identity, HOST, self.port, len(server.clients)) as port:
+        with serve(server, self.identity, f"{HOST}:{self.port}", len(server.clients)) as port:
             emit("listening", port)
             server.run(lambda done: emit("progress", done))
         return server.bytes_up, server.bytes_down

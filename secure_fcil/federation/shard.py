@@ -70,3 +70,12 @@ class Steward:
         if self._ledger is None:
             return ExactHandle(data, exchange.reads, context.device, self._fisher)
         return PrivateHandle(data, exchange.reads, context.device, self._ledger, NoiseSource())
+
+
+def spent(program: Program, client: str, database: sqlite3.Connection) -> tuple[float | None, float | None]:
+    """A client's epsilon and dFIL, each None if it is off."""
+    budget, fisher_budget = program.budget, program.fisher_budget(client)
+    return (
+        Ledger(database, budget).epsilon() if budget else None,
+        FisherLedger(database, fisher_budget).spent() if fisher_budget else None,
+    )

@@ -64,7 +64,7 @@ class Analytic(Method[AnalyticSettings]):
                 "Choose a model.backbone with fewer, or lower data.image_size."
             )
         # The more classes, the fewer records are in each one's sum, and the more of the budget it needs.
-        gram_share = 1 / (1 + (len(context.schema.classes) / 5) ** 0.5)
+        gram_share = 1 / (1 + (context.planned_classes / 5) ** 0.5)
         self._gram = Statistic(name=ridge.GRAM, share=0.97 * gram_share, once=True)
         self._sums = class_sum_release(share=0.97 * (1 - gram_share))
 

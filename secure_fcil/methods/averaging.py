@@ -57,7 +57,7 @@ NETWORK_PACE = Pace(0.01, 0.15, 0.002)
 
 def head_pace(context: Context) -> Pace:
     """The fewer the classes, the more sharply the softmax curves, and the shorter a stable step is."""
-    return Pace(min(0.1, max(0.003, len(context.schema.classes) / 1000)), 0.2, 0.005)
+    return Pace(min(0.1, max(0.003, context.planned_classes / 1000)), 0.2, 0.005)
 
 
 def training(name: str, settings: TrainingSettings, pace: Pace, context: Context, share: float) -> Training:

@@ -73,6 +73,9 @@ class Context:
     """The public facts of a federation.
 
     `backbone` is what is left after `Method.divide`, and `input_shape` is what it takes.
+
+    A deployment gains classes, tasks and clients over time. So `clients` is the most that there can be, and a
+    size or default that must not change then follows from `planned_classes` and `planned_tasks`.
     """
 
     schema: Schema
@@ -80,6 +83,8 @@ class Context:
     backbone: Backbone
     input_shape: tuple[int, ...]
     clients: int
+    planned_classes: int
+    planned_tasks: int
     encrypted: bool
     private: bool
     max_records: int

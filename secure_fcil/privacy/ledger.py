@@ -95,6 +95,11 @@ class Ledger:
         """The largest of any record."""
         return max((self.budget.spent(history) for history in self._histories.values()), default=0.0)
 
-    def refusals(self) -> int:
-        """How many releases have gone ahead without some records, because those were at the cap."""
-        return self._database.execute("SELECT count(*) FROM refusals").fetchone()[0]
+
+def refusals(database: sqlite3.Connection) -> int:
+    """How many releases have gone ahead without some records, because those were at the cap."""
+    return database.execute("SELECT count(*) FROM refusals").fetchone()[0]
+
+
+def has_charges(database: sqlite3.Connection) -> bool:
+    return bool(database.execute("SELECT 1 FROM charges UNION ALL SELECT 1 FROM fisher").fetchone())

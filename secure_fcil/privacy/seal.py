@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -12,10 +12,13 @@ from secure_fcil.errors import UploadError
 from secure_fcil.privacy import ckks
 from secure_fcil.privacy.fixed_point import Layout
 from secure_fcil.privacy.keys import FederationKey
-from secure_fcil.privacy.totals import CIPHERTEXT_VALUES, ciphertext_count, counted
-
-_STATE_VERSION = b"\x01"
-_NONCE_BYTES = 12
+from secure_fcil.privacy.totals import (
+    CIPHERTEXT_VALUES,
+    NONCE_BYTES,
+    STATE_VERSION,
+    ciphertext_count,
+    counted,
+)
 
 
 class PlainSeal:
@@ -46,19 +49,19 @@ class StateSeal:
         return f"{self._run}/{exchange}/{part}/{self.key_id.hex()}".encode()
 
     def seal_state(self, blocks: Iterable[bytes], exchange: int, part: str) -> list[bytes]:
-        nonce = os.urandom(_NONCE_BYTES)
+        nonce = os.urandom(NONCE_BYTES)
         encryptor = Cipher(self._state_key, modes.GCM(nonce)).encryptor()
         encryptor.authenticate_additional_data(self._binding(exchange, part))
         body = [encryptor.update(block) for block in blocks]
         encryptor.finalize()
-        return [_STATE_VERSION + nonce + encryptor.tag, *body]
+        return [STATE_VERSION + nonce + encryptor.tag, *body]
 
     def open_state(self, blocks: Iterable[bytes], exchange: int, part: str) -> Iterable[bytes]:
         body = iter(blocks)
         head = next(body, b"")
         try:
-            version, nonce, tag = head[:1], head[1 : 1 + _NONCE_BYTES], head[1 + _NONCE_BYTES :]
-            if version != _STATE_VERSION:
+            version, nonce, tag = head[:1], head[1 : 1 + NONCE_BYTES], head[1 + NONCE_BYTES :]
+            if version != STATE_VERSION:
                 raise ValueError("unknown version")
             decryptor = Cipher(self._state_key, modes.GCM(nonce, tag)).decryptor()
             decryptor.authenticate_additional_data(self._binding(exchange, part))
@@ -90,6 +93,13 @@ class EncryptedSeal(StateSeal):
         checks = self._check_values(layout, exchange)
         runs = _recut(layout.encode(values), [CIPHERTEXT_VALUES] * len(checks))
         return map(self._encrypt, runs, checks)
+
+    def reseal(
+        self, blocks: Sequence[bytes], new: "EncryptedSeal", layout: Layout, exchange: int
+    ) -> list[bytes]:
+        """An upload under a new key, with the same values and so the same noise."""
+        runs = map(self._decrypt, blocks, self._check_values(layout, exchange))
+        return list(map(new._encrypt, runs, new._check_values(layout, exchange)))
 
     def _encrypt(self, run: np.ndarray, check: int) -> bytes:
         slots = np.zeros(ckks.DEGREE)

@@ -11,6 +11,8 @@ from secure_fcil.privacy.fixed_point import Layout
 
 # The last value of each ciphertext is its check value.
 CIPHERTEXT_VALUES = ckks.DEGREE - 1
+# A sealed state's first block is this byte, the nonce and the tag.
+STATE_VERSION, NONCE_BYTES, TAG_BYTES = b"\x01", 12, 16
 
 
 def ciphertext_count(layout: Layout) -> int:

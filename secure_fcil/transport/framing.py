@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from secure_fcil.errors import UploadError
 from secure_fcil.transport.v1.federation_pb2 import UploadFrame, WorkFrame
 
+# Raise this whenever parties of two versions could no longer work together.
+PROTOCOL = 1
 FRAME_BYTES = 2**20
 MAX_STATE_BLOCKS = 8192
 
@@ -24,6 +26,8 @@ CLIENT_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     # Transparent retries would keep a copy of each upload.
     ("grpc.enable_retries", 0),
+    # By default a channel waits up to two minutes before it dials again.
+    ("grpc.max_reconnect_backoff_ms", 3_000),
 ]
 SERVER_OPTIONS = [
     *_BOTH_SIDES,
@@ -31,6 +35,7 @@ SERVER_OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     # Two servers would otherwise share a port without an error.
     ("grpc.so_reuseport", 0),
+    ("grpc.server_handshake_timeout_ms", 20_000),
 ]
 
 

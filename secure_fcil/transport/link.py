@@ -1,10 +1,10 @@
-"""The three calls between a client and the server, and the link that makes them within one process."""
+"""The calls between a client and the server, and the link that makes them within one process."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from secure_fcil.transport.v1.federation_pb2 import JoinRequest, PullRequest, Upload, Work
+from secure_fcil.transport.v1.federation_pb2 import JoinRequest, Progress, PullRequest, Upload, Work
 
 
 class Service(Protocol):
@@ -16,6 +16,15 @@ class Service(Protocol):
 
     def push(self, client: str, upload: Upload, blocks: Iterable[bytes]) -> None: ...
 
+    def beat(self, client: str) -> None: ...
+
+    def leave(self, client: str, request: PullRequest) -> None: ...
+
+    def status(self) -> Progress: ...
+
+    @property
+    def serving(self) -> bool: ...
+
 
 class Link(Protocol):
     """A client's side."""
@@ -25,6 +34,8 @@ class Link(Protocol):
     def pull(self, request: PullRequest) -> tuple[Work, Iterator[bytes]]: ...
 
     def push(self, upload: Upload, blocks: Iterable[bytes]) -> None: ...
+
+    def leave(self, request: PullRequest) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -40,3 +51,6 @@ class LocalLink:
 
     def push(self, upload: Upload, blocks: Iterable[bytes]) -> None:
         self.service.push(self.client, upload, blocks)
+
+    def leave(self, request: PullRequest) -> None:
+        self.service.leave(self.client, request)

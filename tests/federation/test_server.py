@@ -32,11 +32,17 @@ KEY = FederationKey()
 # More than gRPC's default limit of 4 MB for one message.
 LAYOUT = Layout({"a": Sum((600_000,), 8.0)}, ckks.digit_bits(2))
 CHARTER = Charter(
-    "run", ("ann", "bob"), {"model": "1"}, KEY.id, (Round("the round", LAYOUT, frozenset(["ann", "bob"]), 0),)
+    "run",
+    ("ann", "bob"),
+    2,
+    {"model": "1"},
+    KEY.id,
+    (Round("the round", LAYOUT, frozenset(["ann", "bob"]), 0),),
 )
 SEAL = EncryptedSeal(KEY, "run", 2)
 HEADER = Upload(kind=KIND_CONTRIBUTE, exchange=0, key_id=KEY.id)
-ANSWER = Upload(kind=KIND_AGGREGATE, exchange=0, key_id=KEY.id, state_blocks=1, carry_blocks=1)
+ANSWER = Upload(kind=KIND_AGGREGATE, exchange=0, key_id=KEY.id, state_blocks=2, carry_blocks=2)
+STATE, LATE = (SEAL.seal_state([text], 1, "state") for text in (b"state", b"late"))
 ONES, TWOS = (list(SEAL.seal_sums({"a": np.full(600_000, value)}, LAYOUT, 0)) for value in (1.0, 2.0))
 
 
@@ -44,7 +50,7 @@ class Federation:
     def __init__(self, stack, folder, charter):
         self._stack, self.authority, self.checkpoints = stack, Authority(), Checkpoints(folder)
         server = Server(charter, self.checkpoints, None)
-        self.port = stack.enter_context(serve(server, self.authority.server([HOST]), HOST, 0, 2))
+        self.port = stack.enter_context(serve(server, self.authority.server([HOST]), f"{HOST}:0", 2))
         self.running = stack.enter_context(ThreadPoolExecutor(1)).submit(server.run, lambda done: None)
         stack.callback(server.stop, "The test is over.")
 
@@ -54,7 +60,7 @@ class Federation:
 
     def joined(self, name):
         link = self.link(name)
-        link.join(CHARTER.join_request())
+        link.join(CHARTER.join_request(name))
         return link
 
     def assert_total_is_untouched(self):
@@ -89,7 +95,7 @@ def test_bad_uploads_are_refused_and_change_nothing(start):
             "not this federation's",
         ),
         (Upload(kind=KIND_CONTRIBUTE, exchange=7, key_id=KEY.id), TWOS, UploadError, "not asked"),
-        (ANSWER, [b"state", b"carry"], UploadError, "not asked"),
+        (ANSWER, STATE * 2, UploadError, "not asked"),
     ]:
         with pytest.raises(error, match=message):
             ann.push(header, blocks)
@@ -116,7 +122,7 @@ def test_only_members_that_agree_are_admitted(start):
         (federation.link("ann"), replace(CHARTER, run="other"), "another run"),
     ]:
         with pytest.raises(FederationError, match=message):
-            link.join(charter.join_request())
+            link.join(charter.join_request("ann"))
     with pytest.raises(FederationError, match="has not joined"):
         federation.link("eve").push(HEADER, ONES)
     federation.assert_total_is_untouched()
@@ -136,11 +142,11 @@ def test_a_total_goes_unchanged_to_another_client_if_the_first_is_silent(start, 
         totals.append(list(pulled[1]))
     assert totals[0] == totals[1]
 
-    links[1].push(ANSWER, [b"state", b"carry"])
-    links[0].push(ANSWER, [b"late", b"late"])
+    links[1].push(ANSWER, STATE * 2)
+    links[0].push(ANSWER, LATE * 2)
     while (pulled := links[0].pull(PullRequest()))[0].kind != KIND_DONE:
         pass
-    assert list(pulled[1]) == federation.checkpoints.latest().state == [b"state"]
+    assert list(pulled[1]) == federation.checkpoints.latest().state == STATE
 
 
 def test_a_timeout_names_who_is_missing(start):
@@ -153,6 +159,6 @@ def test_a_busy_port_is_a_clear_error(start):
     port = start().port
     with (
         pytest.raises(FederationError, match=f"{port}: the port is in use"),
-        serve(None, Authority().server([HOST]), HOST, port, 1),
+        serve(None, Authority().server([HOST]), f"{HOST}:{port}", 1),
     ):
         pass

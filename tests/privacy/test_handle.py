@@ -13,7 +13,7 @@ from secure_fcil.errors import PrivacyError
 from secure_fcil.privacy.calibration import calibrate
 from secure_fcil.privacy.exact_handle import ExactHandle
 from secure_fcil.privacy.handle import TaskData
-from secure_fcil.privacy.ledger import Ledger, identify
+from secure_fcil.privacy.ledger import Ledger, identify, refusals
 from secure_fcil.privacy.noise import NoiseSource
 from secure_fcil.privacy.private_handle import PrivateHandle
 from secure_fcil.privacy.releases import Count, PrivateSgd, Statistic
@@ -145,12 +145,12 @@ def test_records_at_the_cap_stop_and_new_ones_go_on(budget, caplog):
     first = private(X[:20], budget, ledger=ledger)
     first.count(COUNT), first.sum(SUM, FACTORS["gram"]), fitted(first, count=20)
     assert 3.98 <= ledger.epsilon() <= 4
-    assert not ledger.refusals()
+    assert not refusals(ledger._database)
 
     replayed = private(X, budget, ledger=ledger).sum(SUM, FACTORS["gram"])
     torch.testing.assert_close(replayed, private(X[20:], budget).sum(SUM, FACTORS["gram"]))
     assert ledger.epsilon() <= 4
-    assert ledger.refusals() == 1
+    assert refusals(ledger._database) == 1
     assert "epsilon cap" in caplog.text
 
 

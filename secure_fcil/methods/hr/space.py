@@ -52,7 +52,7 @@ class Space(nn.Module):
         return ClassSums.of(state).means().any(dim=1).to(self._context.device)
 
     def default_latent(self) -> int:
-        return min(len(self._context.schema.classes), _CLASS_VALUES) + min(self.width, _STYLE_VALUES)
+        return min(self._context.planned_classes, _CLASS_VALUES) + min(self.width, _STYLE_VALUES)
 
     def autoencoder(self, settings: HrSettings, weights: State) -> Autoencoder:
         backbone = self._context.backbone

@@ -26,13 +26,14 @@ class Deal:
         self.sets = settings.frequency_sets or ("shared" if context.encrypted else "disjoint")
         capacities, tasks = _capacities(settings, context, self.sets), len(context.curriculum.tasks)
 
-        room = width**2 // tasks
+        room = width**2 // context.planned_tasks
         # Rounding a set up adds less than one frequency to it.
         most = int((room - sum(capacity < 1 for capacity in capacities)) / sum(capacities))
-        self.size = max(1, min(_DEFAULT_SIZE, most)) if settings.frequencies is None else settings.frequencies
+        default = max(1, min(_DEFAULT_SIZE, most))
+        self.size = default if settings.frequencies is None else settings.frequencies
         self._starts = [0, *accumulate(math.ceil(self.size * capacity) for capacity in capacities)]
         self.per_task = self._starts[-1]
-        if self.per_task > room:
+        if self.per_task * tasks > width**2:
             raise ConfigError(
                 f"method.frequencies = {self.size} needs {tasks * self.per_task:,} frequencies for {tasks} "
                 f"tasks with {self.sets} sets, and a layer of width {width} has {width**2:,}. "

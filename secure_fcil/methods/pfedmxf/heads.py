@@ -21,7 +21,7 @@ class Moments:
     def __init__(self, context: Context, width: int, *, share: float, once: bool) -> None:
         self._context, self._width = context, width
         # The Gram matrix's budget against the class sums': more classes leave fewer records in each sum.
-        odds = (5 / len(context.schema.classes)) ** 0.5
+        odds = (5 / context.planned_classes) ** 0.5
         sums = class_sum_release(share / (1 + odds))
         suffix = "" if once else ", refitted"
         self._gram = Statistic(name=ridge.GRAM + suffix, share=sums.share * odds, once=once)

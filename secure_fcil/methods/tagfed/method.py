@@ -36,11 +36,12 @@ class TagFed(Method[TagFedSettings]):
     def __init__(self, settings: TagFedSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._tasks = dict(enumerate(dict.fromkeys(context.curriculum.tasks), start=1))
-        self._capacity = settings.capacity or len(self._tasks)
+        revisits = len(context.curriculum.tasks) - len(self._tasks)
+        self._capacity = settings.capacity or context.planned_tasks - revisits
         if self._capacity < len(self._tasks):
             raise ConfigError(
-                f"method.capacity = {settings.capacity} leaves no weights for some of the "
-                f"{len(self._tasks)} different tasks. Raise it, or remove it."
+                f"method.capacity = {self._capacity} leaves no weights for some of the "
+                f"{len(self._tasks)} different tasks. Raise it before the first round."
             )
         tag_of = {classes: tag for tag, classes in self._tasks.items()}
         self._tags = [tag_of[classes] for classes in context.curriculum.tasks]
@@ -67,7 +68,7 @@ class TagFed(Method[TagFedSettings]):
         uploads = {
             "features": Rows(self._blueprint.feature_shape),
             "logits": Rows((len(classes),)),
-            "labels": Rows(classes=len(context.schema.classes)),
+            "labels": Rows(classes=max(context.arrived(task)) + 1),
         }
         sent, encodings = (uploads, (self._features,)) if settings.aggregation else (_NOTHING, ())
         return [
@@ -121,7 +122,7 @@ class TagFed(Method[TagFedSettings]):
                 changes |= {f"{kind}/{tag}/{name}": value.cpu() for name, value in values.items()}
         return changes
 
-    def personal_predictor(self, task: int, state: State, local: State, client: int) -> nn.Module:
+    def personal_predictor(self, task: int, state: State, local: State, client: int) -> nn.Module | None:
         models = [
             TaskModel(
                 self._sub_network(tag, local).load(),
@@ -131,8 +132,10 @@ class TagFed(Method[TagFedSettings]):
                 columns,
             )
             for tag, columns in self._columns(task).items()
+            # A client that joined late has no network for the tasks before.
+            if self._sub_network(tag, local).begun
         ]
-        return PersonalModel(models, len(self.context.arrived(task)))
+        return PersonalModel(models, len(self.context.arrived(task))) if models else None
 
     def codec(self, task: int, state: State) -> tuple[nn.Module, None]:
         return self._blueprint.network(self.context.curriculum.tasks[task]).encoder, None

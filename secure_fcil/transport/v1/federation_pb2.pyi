@@ -19,7 +19,7 @@ KIND_AGGREGATE: Kind
 KIND_DONE: Kind
 
 class JoinRequest(_message.Message):
-    __slots__ = ("run", "terms", "key_id")
+    __slots__ = ("run", "terms", "key_id", "protocol", "tasks", "place", "dry_run")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -30,10 +30,18 @@ class JoinRequest(_message.Message):
     RUN_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
     KEY_ID_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     run: str
     terms: _containers.ScalarMap[str, str]
     key_id: bytes
-    def __init__(self, run: _Optional[str] = ..., terms: _Optional[_Mapping[str, str]] = ..., key_id: _Optional[bytes] = ...) -> None: ...
+    protocol: int
+    tasks: int
+    place: int
+    dry_run: bool
+    def __init__(self, run: _Optional[str] = ..., terms: _Optional[_Mapping[str, str]] = ..., key_id: _Optional[bytes] = ..., protocol: _Optional[int] = ..., tasks: _Optional[int] = ..., place: _Optional[int] = ..., dry_run: _Optional[bool] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ()
@@ -46,16 +54,24 @@ class PullRequest(_message.Message):
     def __init__(self, have: _Optional[int] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("kind", "exchange", "state_blocks", "carry_blocks")
+    __slots__ = ("kind", "exchange", "state_blocks", "carry_blocks", "state_key", "total_key", "contributors", "tasks")
     KIND_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     STATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CARRY_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    STATE_KEY_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_KEY_FIELD_NUMBER: _ClassVar[int]
+    CONTRIBUTORS_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
     kind: Kind
     exchange: int
     state_blocks: int
     carry_blocks: int
-    def __init__(self, kind: _Optional[_Union[Kind, str]] = ..., exchange: _Optional[int] = ..., state_blocks: _Optional[int] = ..., carry_blocks: _Optional[int] = ...) -> None: ...
+    state_key: bytes
+    total_key: bytes
+    contributors: int
+    tasks: int
+    def __init__(self, kind: _Optional[_Union[Kind, str]] = ..., exchange: _Optional[int] = ..., state_blocks: _Optional[int] = ..., carry_blocks: _Optional[int] = ..., state_key: _Optional[bytes] = ..., total_key: _Optional[bytes] = ..., contributors: _Optional[int] = ..., tasks: _Optional[int] = ...) -> None: ...
 
 class WorkFrame(_message.Message):
     __slots__ = ("header", "blocks")
@@ -86,3 +102,35 @@ class UploadFrame(_message.Message):
     header: Upload
     blocks: _containers.RepeatedScalarFieldContainer[bytes]
     def __init__(self, header: _Optional[_Union[Upload, _Mapping]] = ..., blocks: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Standing(_message.Message):
+    __slots__ = ("name", "state", "silent_seconds", "awaited_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    state: str
+    silent_seconds: float
+    awaited_seconds: float
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., silent_seconds: _Optional[float] = ..., awaited_seconds: _Optional[float] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("protocol", "version", "exchange", "exchanges", "label", "phase", "quorum", "clients")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGES_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    QUORUM_FIELD_NUMBER: _ClassVar[int]
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    version: str
+    exchange: int
+    exchanges: int
+    label: str
+    phase: str
+    quorum: int
+    clients: _containers.RepeatedCompositeFieldContainer[Standing]
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., exchange: _Optional[int] = ..., exchanges: _Optional[int] = ..., label: _Optional[str] = ..., phase: _Optional[str] = ..., quorum: _Optional[int] = ..., clients: _Optional[_Iterable[_Union[Standing, _Mapping]]] = ...) -> None: ...

@@ -49,6 +49,21 @@ class FederationStub:
                 request_serializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.UploadFrame.SerializeToString,
                 response_deserializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.FromString,
                 _registered_method=True)
+        self.Beat = channel.unary_unary(
+                '/secure_fcil.v1.Federation/Beat',
+                request_serializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.SerializeToString,
+                response_deserializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.FromString,
+                _registered_method=True)
+        self.Leave = channel.unary_unary(
+                '/secure_fcil.v1.Federation/Leave',
+                request_serializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.PullRequest.SerializeToString,
+                response_deserializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.FromString,
+                _registered_method=True)
+        self.Status = channel.unary_unary(
+                '/secure_fcil.v1.Federation/Status',
+                request_serializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.SerializeToString,
+                response_deserializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Progress.FromString,
+                _registered_method=True)
 
 
 class FederationServicer:
@@ -75,6 +90,27 @@ class FederationServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Beat(self, request, context):
+        """Says that the client is alive, also while it trains.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Leave(self, request, context):
+        """Says that the client has stored the last state and is gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Status(self, request, context):
+        """Where the federation is. It is the same in every version of the protocol.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FederationServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -92,6 +128,21 @@ def add_FederationServicer_to_server(servicer, server):
                     servicer.Push,
                     request_deserializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.UploadFrame.FromString,
                     response_serializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.SerializeToString,
+            ),
+            'Beat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Beat,
+                    request_deserializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.FromString,
+                    response_serializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.SerializeToString,
+            ),
+            'Leave': grpc.unary_unary_rpc_method_handler(
+                    servicer.Leave,
+                    request_deserializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.PullRequest.FromString,
+                    response_serializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.SerializeToString,
+            ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.FromString,
+                    response_serializer=secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Progress.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -175,6 +226,87 @@ class Federation:
             '/secure_fcil.v1.Federation/Push',
             secure__fcil_dot_transport_dot_v1_dot_federation__pb2.UploadFrame.SerializeToString,
             secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Beat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/secure_fcil.v1.Federation/Beat',
+            secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.SerializeToString,
+            secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Leave(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/secure_fcil.v1.Federation/Leave',
+            secure__fcil_dot_transport_dot_v1_dot_federation__pb2.PullRequest.SerializeToString,
+            secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/secure_fcil.v1.Federation/Status',
+            secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Receipt.SerializeToString,
+            secure__fcil_dot_transport_dot_v1_dot_federation__pb2.Progress.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,89 @@
+"""One site's own records, fitted to the schema that its federation has declared."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+import numpy as np
+
+from secure_fcil.config import Config, DataConfig
+from secure_fcil.data.classes import canonical, look_alikes
+from secure_fcil.data.declared import declared_schema
+from secure_fcil.data.draws import fingerprints, own_places
+from secure_fcil.data.parts import Cells, Part
+from secure_fcil.data.records import Records
+from secure_fcil.data.schema import Schema
+from secure_fcil.data.sources import conformed, read_parts
+from secure_fcil.data.tasks import common_tasks, in_order
+from secure_fcil.errors import DataError, suggest
+
+_NEAR = 0.85
+
+
+@dataclass(frozen=True)
+class OwnData:
+    """`skipped` counts records by the reason. It and `notes` may name files, and stay at the site."""
+
+    train: Records
+    test: Records
+    fingerprints: list[bytes]
+    skipped: dict[str, int]
+    notes: list[str]
+
+
+def load_own_data(settings: Config) -> OwnData:
+    """The records of the tasks' classes. One that is held out stays so when others are added."""
+    config, schema = settings.data, declared_schema(settings.data)
+    in_tasks = set().union(*in_order(common_tasks(schema.classes, settings.tasks), settings.tasks))
+    notes: list[str] = []
+    skipped: Counter[str] = Counter()
+    train_part, test_part = read_parts(config, None, None, notes)
+
+    def usable(part: Part) -> Records:
+        label_of = {name: _label(name, part, schema, config) for name in dict.fromkeys(part.names)}
+        for name, count in Counter(part.names).items():
+            if label_of[name] not in in_tasks:
+                why = "is in no task yet" if label_of[name] >= 0 else "is not in data.classes"
+                skipped[f"the class {canonical(name)!r} {why}"] += count
+        labels = np.array([label_of[name] for name in part.names])
+        if (labels < 0).all():
+            raise DataError(
+                f"{part.origin} has none of the federation's classes, but has {part.names[0]!r}. "
+                f"Check data.train and the names. {suggest(part.names[0], schema.classes)}"
+            )
+        inputs = conformed(part, schema, "the federation's data", config, notes)
+        return Records.of(inputs, labels).subset(np.isin(labels, list(in_tasks)))
+
+    train = usable(train_part)
+    if isinstance(train_part.inputs, Cells):
+        unused = train_part.inputs.columns.keys() - {c.name for c in schema.columns} - set(config.ignore)
+        notes += [f"{train_part.origin}: column {name!r} is not used" for name in sorted(unused)]
+    digests = fingerprints(train, schema.classes)
+    if test_part is not None:
+        return OwnData(train, usable(test_part), digests, dict(skipped), notes)
+    held = own_places(digests, "holdout", settings.seed) < config.holdout
+    kept = [digest for digest, out in zip(digests, held, strict=True) if not out]
+    return OwnData(train.subset(~held), train.subset(held), kept, dict(skipped), notes)
+
+
+def _label(name: str, part: Part, schema: Schema, config: DataConfig) -> int:
+    """-1 for a class that the federation does not have."""
+    if (name := canonical(name)) in schema.classes:
+        return schema.classes.index(name)
+    if name not in map(canonical, config.skip_classes) and (near := near_class(name, schema.classes)):
+        raise DataError(
+            f"{part.origin} has the class {name!r}, which data.classes lacks. Did you mean {near!r}? "
+            "Rename it or, if it is another class, put it in data.skip_classes."
+        )
+    return -1
+
+
+def near_class(name: str, classes: Collection[str]) -> str | None:
+    """The class of which `name` is likely a misspelling. "stage 3" is none of "stage 2"."""
+    if twin := next((known for known in classes if look_alikes([known, name])), None):
+        return twin
+    numbers = re.findall(r"\d+", name)
+    folded = {known.casefold(): known for known in classes if re.findall(r"\d+", known) == numbers}
+    return next((folded[near] for near in get_close_matches(name.casefold(), folded, 1, _NEAR)), None)

@@ -1,0 +1,80 @@
+"""Who an exchange is still waiting for. Being slow is not being dead: only silence or a deadline is."""
+
+import math
+import time
+from collections.abc import Collection
+
+from secure_fcil.federation.charter import Charter
+from secure_fcil.transport.v1.federation_pb2 import Standing
+
+
+class Attendance:
+    """`tasks` is how many each client had when it last joined. The server's lock guards all of this."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[str, int] = {}
+        self._heard: dict[str, float] = {}
+        self._started = time.monotonic()
+
+    def open(self, charter: Charter, exchange: int, absent: Collection[str]) -> None:
+        self.answered: set[str] = set()
+        self._charter, self._exchange, self._absent = charter, exchange, absent
+        self._task = charter.task_of(exchange)
+        self._opened = time.monotonic()
+
+    def amend(self, charter: Charter) -> None:
+        self._charter = charter
+        self.tasks.clear()
+
+    def heard(self, client: str) -> None:
+        self._heard[client] = time.monotonic()
+
+    def silent(self, client: str) -> bool:
+        rules = self._charter.rules
+        return bool(rules and time.monotonic() - self._heard.get(client, self._started) > rules.silence)
+
+    def has_task(self, client: str) -> bool:
+        return self.tasks.get(client, 0) > self._task
+
+    def _patience_ends(self, client: str) -> float:
+        if (rules := self._charter.rules) is None:
+            return math.inf
+        if self.has_task(client):
+            end = self._heard[client] + rules.silence
+        elif client in self._absent:
+            end = self._started + rules.silence
+        else:
+            # Sites start, and add a task, hours apart. One that is passed over loses its part in the task.
+            end = self._opened + rules.gather
+        return min(end, self._opened + (rules.deadline or math.inf))
+
+    @property
+    def missing(self) -> frozenset[str]:
+        return self._charter.contributors(self._exchange) - self.answered
+
+    @property
+    def awaited(self) -> frozenset[str]:
+        """Short of the quorum, everyone is."""
+        if len(self.answered) < self._charter.quorum(self._exchange):
+            return self.missing
+        now = time.monotonic()
+        return frozenset(client for client in self.missing if now < self._patience_ends(client))
+
+    def standing(self, client: str, state: str, *, awaited: bool) -> Standing:
+        now = time.monotonic()
+        return Standing(
+            name=client,
+            state=state,
+            silent_seconds=now - self._heard[client] if client in self._heard else None,
+            awaited_seconds=now - self._opened if awaited else None,
+        )
+
+    def doing(self, client: str) -> str:
+        """What a member whose upload is not in is known to be doing."""
+        if client not in self._heard:
+            return "has not connected"
+        if self.silent(client):
+            return "silent"
+        if client not in self.tasks:
+            return "has not joined"
+        return "working" if self.has_task(client) else "lacks this task: run add-task there"
