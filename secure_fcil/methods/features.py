@@ -31,7 +31,7 @@ class UnitFeatures(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         features = self.backbone(x)
         if self.anchor:
-            features = torch.cat([features, features.new_full((len(features), 1), self.anchor)], dim=1)
+            features = torch.cat([features, features.new_full((features.shape[0], 1), self.anchor)], dim=1)
         return nn.functional.normalize(features, dim=1)
 
 

@@ -27,7 +27,7 @@ class LastBlocks(nn.Module):
         return [name for name, _ in self.named_modules() if name.rpartition(".")[2] in _QUERY_AND_VALUE]
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(x) == 0:
+        if x.shape[0] == 0:
             return x[:, : self.width]  # Attention layers cannot infer their head size from an empty batch.
         tokens = x.unflatten(1, (-1, self.width))
         for block in self.blocks:

@@ -44,7 +44,7 @@ class Pretrained(nn.Module):
         return f"resolution={self.resolution}"
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(x) == 0:
+        if x.shape[0] == 0:
             # Attention layers cannot infer their head size from an empty batch.
             return self.forward(x.new_zeros(1, *x.shape[1:]))[:0]
         size = (self.resolution, self.resolution)

@@ -45,7 +45,7 @@ class PersonalModel(nn.Module):
         self._by_distance = all(task.spread for task in tasks)
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = torch.full((len(x), self._classes), -torch.inf, device=x.device)
+        scores = torch.full((x.shape[0], self._classes), -torch.inf, device=x.device)
         for task, (columns, spread) in zip(self.tasks, self._places, strict=True):
             features, logits = task(x)
             fit = (
