@@ -1,7 +1,10 @@
 """Data that is already numbers: .npz files, scikit-learn's digits and the user's own arrays."""
 
+import math
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +26,44 @@ def read_digits() -> Part:
 
 
 def read_npz(path: Path) -> Part:
-    with reading(path, "an .npz file", zipfile.BadZipFile, zlib.error), path.open("rb") as file:
+    with _archive(path, "x", "y") as archive:
+        arrays = [np.asarray(archive[key]) for key in ("x", "y", "classes") if key in archive]
+    return from_arrays(str(path), *arrays)
+
+
+def npz_batches(path: Path, values: int) -> Iterator[np.ndarray]:
+    """An .npz file's x as it is stored, about `values` values at a time."""
+    with _archive(path, "x") as archive, archive.zip.open("x.npy") as file:
+        shape: tuple[int, ...] = ()
+        by_column, dtype = True, np.dtype(object)
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
+        if by_column or dtype.hasobject or len(shape) < 2 or 0 in shape:
+            yield archive["x"]
+            return
+        width = math.prod(shape[1:])
+        size = max(1, values // width)
+        for start in range(0, shape[0], size):
+            count = min(size, shape[0] - start)
+            yield np.frombuffer(file.read(count * width * dtype.itemsize), dtype).reshape(count, *shape[1:])
+
+
+@contextmanager
+def _archive(path: Path, *keys: str) -> Iterator[Any]:
+    with reading(path, "an .npz file", zipfile.BadZipFile, zlib.error, KeyError), path.open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                if not {"x", "y"} <= set(archive.files):
+                if not set(keys) <= set(archive.files):
                     raise DataError(
-                        f"{path} holds {archive.files}, not x and y. Save it with np.savez(path, x=x, y=y)."
+                        f"{path} holds {archive.files}, not {' and '.join(keys)}. "
+                        f"Save it with np.savez(path, {', '.join(f'{key}={key}' for key in keys)})."
                     )
-                arrays = [np.asarray(archive[key]) for key in ("x", "y", "classes") if key in archive]
+                yield archive
         except ValueError as error:
             raise DataError(
                 f"{path} holds an array that is damaged or made of Python objects, which are never loaded. "
                 "Save it again, with numbers in x and np.array(names, dtype=str) for text."
             ) from error
-    return from_arrays(str(path), *arrays)
 
 
 def read_memory(origin: str, data: Any) -> Part:

@@ -1,12 +1,14 @@
 """The meaning of a table's cells: text, labels and numbers. Rows are counted from 1, below the header."""
 
 from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from secure_fcil.data.parts import counted
 from secure_fcil.errors import ConfigError, DataError, suggest
 
 _NO_NUMBER = pa.array(pyarrow.csv.ConvertOptions().null_values)
@@ -27,6 +29,17 @@ def label_column(origin: str, label: str | None, columns: Sequence[str]) -> str:
     if label not in columns:
         raise ConfigError(f"data.label = {label!r} is not a column of {origin}. {suggest(label, columns)}")
     return label
+
+
+def lacking(origin: str, wanted: Sequence[str], found: Sequence[str]) -> DataError:
+    """The error for a table that has the columns `found`, and not all that a model takes."""
+    missing = [name for name in wanted if name not in found]
+    near = get_close_matches(missing[0].casefold(), [n.casefold() for n in found if n not in wanted], n=1)
+    return DataError(
+        f"{origin} lacks {counted(len(missing), 'column')} that the model takes: "
+        f"{', '.join(map(repr, missing[:10]))}{', ...' if len(missing) > 10 else ''}. "
+        + (suggest(near[0], found) if near else "Name each in the header. Its cells may be empty.")
+    )
 
 
 def as_text(origin: str, name: str, column: pa.ChunkedArray) -> pa.ChunkedArray:

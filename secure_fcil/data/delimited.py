@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Callable, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -11,33 +12,59 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from secure_fcil.config import DataConfig
-from secure_fcil.data.cells import label_column, labels_of
+from secure_fcil.data.cells import label_column, labels_of, lacking
 from secure_fcil.data.parts import Cells, Part, reading
 from secure_fcil.errors import DataError
 
 _HEADER_ROWS = 100
 
+IsHeader = Callable[[list[str]], bool]
+Refusal = Callable[[list[list[str]]], DataError]
+
 
 def read_delimited(path: Path, config: DataConfig) -> Part:
+    """The header is the first row that names the label and another column."""
+
+    def refusal(rows: list[list[str]]) -> DataError:
+        label_column(str(path), config.label, max(rows, key=len))
+        return DataError(f"{path} has no columns to learn from. It needs one besides the label.")
+
+    cells = _cells(
+        path, lambda row: config.label in row and len(row) > 1, refusal, config.ignore.__contains__
+    )
+    label = label_column(str(path), config.label, list(cells.columns))
+    return Part(str(path), cells, labels_of(str(path), label, cells.columns.pop(label)))
+
+
+def read_columns(path: Path, names: Sequence[str]) -> Cells:
+    """A table that needs no label. The header is the first row that holds all of `names`."""
+
+    def refusal(rows: list[list[str]]) -> DataError:
+        nearest = max(rows, key=lambda row: (len(set(row) & set(names)), len(row)))
+        return lacking(str(path), names, nearest)
+
+    return _cells(path, set(names).issubset, refusal, lambda name: True)
+
+
+def _cells(path: Path, is_header: IsHeader, refusal: Refusal, ignored: Callable[[str], bool]) -> Cells:
     with reading(path, "a table"):
         try:
             text = path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise DataError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
-    header, body = _header_and_body(path, text, config.label)
+    header, body = _header_and_body(path, text, is_header, refusal)
     # Files that were joined end to end repeat their header.
     repeats = (
         pc.equal(column.fill_null(""), name) for name, column in zip(header, body.columns, strict=True)
     )
     body = body.filter(pc.invert(reduce(pc.and_, repeats)))
-    columns = _named_columns(path, header, body, config)
-    label = label_column(str(path), config.label, list(columns))
-    names = labels_of(str(path), label, columns.pop(label))
-    return Part(str(path), Cells(columns, semicolons=text.count(";") > len(body)), names)
+    return Cells(_named_columns(path, header, body, ignored), semicolons=text.count(";") > len(body))
 
 
-def _header_and_body(path: Path, text: str, label: str | None) -> tuple[list[str], pa.Table]:
-    """The header is the first row that names the label and another column. Above it are titles."""
+def _header_and_body(
+    path: Path, text: str, is_header: IsHeader, refusal: Refusal
+) -> tuple[list[str], pa.Table]:
+    """Above the header are titles. If there is no header, `refusal` gets the rows that were tried."""
     candidates: list[list[str]] = []
     # The sniffer can be misled: by decimal commas under a title, or by a quotation mark that is not closed.
     for delimiter in (None, *(mark for mark in ";\t," if mark in text)):
@@ -50,7 +77,7 @@ def _header_and_body(path: Path, text: str, label: str | None) -> tuple[list[str
             continue
         for index, row in enumerate(grid.slice(0, _HEADER_ROWS).to_pylist()):
             names = [cell for cell in row.values() if cell]
-            if label not in names or len(names) == 1:
+            if not is_header(names):
                 candidates.append(names)
             elif not badly_quoted:
                 return [cell or "" for cell in row.values()], grid.slice(index + 1)
@@ -61,8 +88,7 @@ def _header_and_body(path: Path, text: str, label: str | None) -> tuple[list[str
                 )
     if not candidates:
         raise DataError(f'{path} cannot be split into rows and columns. Save it as "CSV UTF-8".')
-    label_column(str(path), label, max(candidates, key=len))
-    raise DataError(f"{path} has no columns to learn from. It needs one besides the label.")
+    raise refusal(candidates)
 
 
 def _where_quoting_fails(text: str, delimiter: str) -> str:
@@ -120,7 +146,7 @@ def _filled(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _named_columns(
-    path: Path, header: list[str], body: pa.Table, config: DataConfig
+    path: Path, header: list[str], body: pa.Table, ignored: Callable[[str], bool]
 ) -> dict[str, pa.ChunkedArray]:
     width = max(position for position, name in enumerate(header, 1) if name)
     columns = {}
@@ -133,7 +159,7 @@ def _named_columns(
             )
         if not name and not pc.any(_filled(column)).as_py():
             continue
-        if not name and (name := f"column {position}") not in config.ignore:
+        if not name and not ignored(name := f"column {position}"):
             raise DataError(
                 f"Column {position} of {path} has no name, and may be a row number. "
                 f"Name it, or put {name!r} in data.ignore."

@@ -11,7 +11,7 @@ from secure_fcil.data.idx import holds_images, idx_folder, read_idx
 from secure_fcil.data.parts import SPLIT_WORDS, Part, Source, reading, split_named
 from secure_fcil.errors import DataError, suggest
 
-_DELIMITED = (".csv", ".tsv", ".txt")
+DELIMITED = (".csv", ".tsv", ".txt")
 _EXPECTED = (
     "a folder with a subfolder of images for each class, or a .csv, .tsv, .parquet, .npz or IDX images file"
 )
@@ -29,19 +29,23 @@ def open_source(name: str, config: DataConfig) -> Source:
     with reading(path, "data"):
         if path.is_dir():
             return _open_folder(path, config)
-        if not path.exists():
-            beside = [file.name for file in sorted(path.parent.glob("[!.]*"))]
-            raise DataError(
-                f"{path} does not exist. {suggest(path.name, beside) if beside else 'Check the path.'}"
-            )
+        check_exists(path)
     return {"train": _file_reader(path, config)}
+
+
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        beside = [file.name for file in sorted(path.parent.glob("[!.]*"))]
+        raise DataError(
+            f"{path} does not exist. {suggest(path.name, beside) if beside else 'Check the path.'}"
+        )
 
 
 def _file_reader(path: Path, config: DataConfig) -> Callable[[], Part]:
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return partial(read_npz, path)
-    if suffix in _DELIMITED:
+    if suffix in DELIMITED:
         from secure_fcil.data.delimited import read_delimited
 
         return partial(read_delimited, path, config)
@@ -74,7 +78,7 @@ def _open_folder(folder: Path, config: DataConfig) -> Source:
     named = [
         path
         for path in top
-        if path.stem.lower() in SPLIT_WORDS and path.suffix.lower() in (".npz", *_DELIMITED)
+        if path.stem.lower() in SPLIT_WORDS and path.suffix.lower() in (".npz", *DELIMITED)
     ]
     source: Source = {SPLIT_WORDS[path.stem.lower()]: _file_reader(path, config) for path in named}
     if len(source) < len(named):

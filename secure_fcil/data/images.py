@@ -42,7 +42,7 @@ def decoded(images: EncodedImages, size: tuple[int, int] | None, channels: int |
             header = {"descr": "|u1", "fortran_order": False, "shape": (images.count, *shape)}
             with replacing(path) as temporary, temporary.open("wb") as file:
                 np.lib.format.write_array_header_1_0(file, header)
-                file.writelines(_decoded_batches(images, shape))
+                file.writelines(decoded_batches(images, shape))
     except OSError as error:
         raise DataError(
             f"The decoded images cannot be cached: {error}. "
@@ -96,7 +96,9 @@ def _usual_size(images: EncodedImages) -> tuple[int, int]:
     return max(1, round(height * shrink)), max(1, round(width * shrink))
 
 
-def _decoded_batches(images: EncodedImages, shape: Shape) -> Iterator[bytes]:
+def decoded_batches(images: EncodedImages, shape: Shape) -> Iterator[bytes]:
+    """The pixels of a few images at a time, as NCHW bytes. Nothing is cached."""
+
     def decode(batch: list[tuple[str, str | bytes]]) -> bytes:
         return b"".join(_pixels(name, content, shape) for name, content in batch)
 

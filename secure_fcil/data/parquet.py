@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from secure_fcil.config import DataConfig
 from secure_fcil.data.arrays import class_names
-from secure_fcil.data.cells import as_text, label_column, labels_of
+from secure_fcil.data.cells import as_text, label_column, labels_of, lacking
 from secure_fcil.data.parts import (
     SPLIT_WORDS,
     Cells,
@@ -60,11 +60,9 @@ def parquet_splits(origin: str, files: Iterable[str], subset: str | None = None)
 def read_parquet(origin: str, files: Sequence[Path], config: DataConfig) -> Part:
     if (shard := _SHARD.search(files[0].name)) and origin != str(files[0]) and len(files) < int(shard[1]):
         raise DataError(f"{origin} has {len(files)} of its {int(shard[1])} files. Fetch the missing ones.")
+    schema = _schema(files[0])
     with _reading(files[0]):
-        schema = pq.read_schema(files[0])
         classes = _declared_classes(schema)
-    if len(set(schema.names)) < len(schema.names):
-        raise DataError(f"{files[0]} has two columns of the same name. Rename one.")
     pictures = [
         field.name for field in schema if _holds_images(field.type) and field.name not in config.ignore
     ]
@@ -79,6 +77,32 @@ def read_parquet(origin: str, files: Sequence[Path], config: DataConfig) -> Part
         items = partial(_images, files, pictures[0])
         return Part(origin, EncodedImages(items, len(names), list(map(str, files)), pictures[0]), names)
     return Part(origin, Cells({name: table[name] for name in kept if name != label}), names)
+
+
+def column_batches(path: Path, names: Sequence[str], rows: int) -> Iterator[Cells]:
+    """These columns of a table that needs no label, `rows` rows at a time."""
+    if not set(names) <= set(found := _schema(path).names):
+        raise lacking(str(path), names, found)
+    with _reading(path), pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as parquet:
+        for batch in parquet.iter_batches(batch_size=rows, columns=list(names)):
+            yield Cells({name: pa.chunked_array([batch[name]]) for name in names})
+
+
+def embedded_images(path: Path) -> EncodedImages:
+    """The images of a file that needs no label."""
+    pictures = [field.name for field in _schema(path) if _holds_images(field.type)]
+    if len(pictures) != 1:
+        raise DataError(f"{path} has {len(pictures)} columns of embedded images. Give a file with one.")
+    count = pq.read_metadata(path).num_rows
+    return EncodedImages(partial(_images, [path], pictures[0]), count, [str(path)], pictures[0])
+
+
+def _schema(path: Path) -> pa.Schema:
+    with _reading(path):
+        schema = pq.read_schema(path)
+    if len(set(schema.names)) < len(schema.names):
+        raise DataError(f"{path} has two columns of the same name. Rename one.")
+    return schema
 
 
 def _reading(origin: str | Path) -> AbstractContextManager[None]:
