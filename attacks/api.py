@@ -42,8 +42,8 @@ def attack(
     """
     checked = Options.of(options)
     Result.load(Path(run))
-    from attacks.finished import Given
     from attacks.runs import attack_run
+    from secure_fcil.federation.reopening import Given
 
     with display(progress) as shown:
         given = Given(model, train, test)
@@ -107,10 +107,10 @@ def sweep(
     if jobs is not None and not (isinstance(jobs, int) and jobs > 0):
         raise ConfigError(f"jobs = {jobs!r} is wrong: give a whole number of at least 1.")
     cells = grid(config, overrides, axes, None if train is None else IN_MEMORY)
-    from attacks.finished import Given
     from attacks.sweeps.files import write_files
     from attacks.sweeps.runner import run_cells
     from attacks.sweeps.summary import Row, SweepResult
+    from secure_fcil.federation.reopening import Given
 
     with display(progress) as shown:
         given = Given(model, train, test)

@@ -5,27 +5,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from attacks.attackers.priors import Prior
 from attacks.attackers.view import Function
 from attacks.options import Options
 from attacks.scoring import Scorer
-from secure_fcil.config_file import IN_MEMORY, load_config
 from secure_fcil.data.records import Records
-from secure_fcil.errors import ConfigError, DataError, suggest
+from secure_fcil.errors import DataError
 from secure_fcil.federation.client_store import open_store
-from secure_fcil.federation.experiment import Experiment, prepare
-from secure_fcil.federation.run_directory import RunDirectory, open_run, stored_config
+from secure_fcil.federation.experiment import Experiment
+from secure_fcil.federation.reopening import Given, check_client, reopened, state_after
+from secure_fcil.federation.run_directory import RunDirectory
 from secure_fcil.federation.sample import Sample
 from secure_fcil.federation.scaling import standardiser
 from secure_fcil.methods.interface import State
 from secure_fcil.models.backbones import HUB_PREFIX
-from secure_fcil.privacy.seal import make_seal
 from secure_fcil.reporting.formats import counted
 from secure_fcil.reporting.result import Result
 
@@ -33,14 +31,6 @@ _MAX_AUXILIARY_VALUES = 2**27
 # Each auxiliary record costs a pass through the backbone.
 _MAX_AUXILIARY_IF_PRETRAINED = 2000
 _GALLERY, _GALLERY_PER_CLASS = 500, 50
-
-
-class Given(NamedTuple):
-    """What a run was given in Python, and its folder therefore lacks."""
-
-    model: nn.Module | None = None
-    train: object = None
-    test: object = None
 
 
 @dataclass(frozen=True)
@@ -63,10 +53,8 @@ class FinishedRun:
     given: Given
 
     def __post_init__(self) -> None:
-        for client in set(self.clients) - set(self.experiment.program.clients):
-            raise ConfigError(
-                f"{client!r} is no client of this run. {suggest(client, self.experiment.program.clients)}"
-            )
+        for client in self.clients:
+            check_client(self.experiment.program, client)
 
     @property
     def public(self) -> bool:
@@ -87,9 +75,7 @@ class FinishedRun:
         return f"{counted(missing, 'release')} did not fit in federation.attack_sample_bytes." * bool(missing)
 
     def state_after(self, task: int) -> State:
-        program, stored = self.experiment.program, self.directory.checkpoints.after_task(task)
-        seal = make_seal(self.directory.key(), self.directory.run, len(program.clients))
-        return program.open_state(stored.exchange, stored.state, seal)
+        return state_after(self.experiment.program, self.directory, task)
 
     def hand(self, client: str) -> list[np.ndarray]:
         """The client's positions in the training data, by task."""
@@ -153,19 +139,9 @@ class FinishedRun:
 
 @contextmanager
 def finished_run(path: Path, client: str | None, given: Given) -> Iterator[FinishedRun]:
-    result, fields = Result.load(path), stored_config(path)
-    if fields["data"]["train"] == IN_MEMORY and given.train is None:
-        raise ConfigError(
-            f"{path} was run on data given in Python. Call secure_fcil.attack with the same train= and test=."
-        )
-    experiment = prepare(
-        load_config(fields, train=None if given.train is None else IN_MEMORY), **given._asdict()
-    )
-    program, digests = experiment.program, experiment.digests()
-    with open_run(
-        path, program.config, digests, program.clients, "Give the attack what the run was given"
-    ) as directory:
-        yield FinishedRun(experiment, directory, result, [client] if client else program.clients, given)
+    with reopened(path, given, "attack") as (experiment, directory, result):
+        clients = [client] if client else experiment.program.clients
+        yield FinishedRun(experiment, directory, result, clients, given)
 
 
 def nothing_kept(what: str) -> DataError:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from attacks.findings import result_of
-from attacks.finished import FinishedRun, Given, finished_run, nothing_kept
+from attacks.finished import FinishedRun, finished_run, nothing_kept
 from attacks.options import Options
 from attacks.targets import encodings, gradients, membership, prototypes, sums
 from attacks.verdicts import doubted
 from secure_fcil.errors import ConfigError, suggest
 from secure_fcil.federation.program import Program
+from secure_fcil.federation.reopening import Given
 from secure_fcil.federation.sample import exchanges_that_read, update_exchange
 from secure_fcil.methods import class_sums
 from secure_fcil.privacy.releases import Encodings, Statistic

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from attacks.sweeps.plots import sweep_figure
 from attacks.sweeps.summary import SweepResult
-from secure_fcil.reporting.formats import figure, percent
+from secure_fcil.reporting.formats import csv_cell, figure, percent
 from secure_fcil.reporting.report import FILE_NAME, environment
 from secure_fcil.reporting.stored import write_file
 
@@ -57,16 +57,9 @@ def table(sweep: SweepResult) -> Iterator[list[str]]:
 def _csv(sweep: SweepResult) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_as_text, sweep.rows[0].figures))
-    writer.writerows(map(_as_text, row.figures.values()) for row in sweep.rows)
+    writer.writerow(map(csv_cell, sweep.rows[0].figures))
+    writer.writerows(map(csv_cell, row.figures.values()) for row in sweep.rows)
     return text.getvalue()
-
-
-def _as_text(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    return (
-        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-    )
 
 
 def _latex(sweep: SweepResult) -> str:

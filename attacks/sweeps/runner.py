@@ -9,7 +9,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 import secure_fcil
-from attacks.finished import Given
 from attacks.options import Options
 from attacks.runs import attack_run, chosen_target
 from attacks.sweeps.cells import Cell
@@ -18,6 +17,7 @@ from secure_fcil.errors import ConfigError, SecureFcilError
 from secure_fcil.federation.compute import cores, thread_share
 from secure_fcil.federation.experiment import prepare
 from secure_fcil.federation.processes import Events, workers
+from secure_fcil.federation.reopening import Given
 from secure_fcil.federation.run_directory import MANIFEST, open_run
 from secure_fcil.progress import Display
 from secure_fcil.reporting.attack_result import AttackResult, Target

@@ -1,5 +1,6 @@
-"""How the report writes its numbers."""
+"""How reports and tables write their values."""
 
+import re
 from decimal import ROUND_CEILING, Context
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,13 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def csv_cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula. A plain number, such as -1, is none."""
+    if not isinstance(value, str) or re.fullmatch(r"[+-][0-9]+(\.[0-9]+)?", value):
+        return value
+    return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
 def rate(estimate: "Estimate") -> str:

@@ -1,6 +1,8 @@
 """Writes results and reports, and reads versioned JSON back."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,14 +14,21 @@ from secure_fcil.files import write_atomically
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def write_file(path: Path, content: str | bytes) -> Path:
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into a DataError."""
     try:
-        # A folder's name need not be valid Unicode.
-        write_atomically(path, [content.encode(errors="replace") if isinstance(content, str) else content])
+        yield
     except OSError as error:
         raise DataError(
             f"{path} cannot be written: {error.strerror}. Choose a folder that you can write to."
         ) from error
+
+
+def write_file(path: Path, content: str | bytes) -> Path:
+    with writing(path):
+        # A folder's name need not be valid Unicode.
+        write_atomically(path, [content.encode(errors="replace") if isinstance(content, str) else content])
     return path
 
 
@@ -27,7 +36,7 @@ def save_stored(value: BaseModel, path: Path) -> Path:
     return write_file(path, value.model_dump_json(indent=2) + "\n")
 
 
-def load_stored(model: type[Model], path: Path, newest: int) -> Model:
+def load_stored(model: type[Model], path: Path, newest: int, redo: str = "repeat the run") -> Model:
     try:
         fields = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -37,10 +46,10 @@ def load_stored(model: type[Model], path: Path, newest: int) -> Model:
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
     except ValueError as error:
-        raise _damaged(path, "it is not JSON") from error
+        raise _damaged(path, "it is not JSON", redo) from error
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if not isinstance(version, int):
-        raise _damaged(path, "it has no format_version")
+        raise _damaged(path, "it has no format_version", redo)
     if version > newest:
         raise DataError(
             f"{path} has format {version}, and this version reads format {newest}. Upgrade secure-fcil."
@@ -50,8 +59,8 @@ def load_stored(model: type[Model], path: Path, newest: int) -> Model:
     except ValidationError as error:
         first = error.errors()[0]
         place, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-        raise _damaged(path, f"{place}: {reason}" if place else reason) from error
+        raise _damaged(path, f"{place}: {reason}" if place else reason, redo) from error
 
 
-def _damaged(path: Path, reason: str) -> DataError:
-    return DataError(f"{path} is damaged ({reason}). Restore it, or repeat the run.")
+def _damaged(path: Path, reason: str, redo: str) -> DataError:
+    return DataError(f"{path} is damaged ({reason}). Restore it, or {redo}.")

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import secure_fcil
-from attacks.finished import Given, finished_run
+from attacks.finished import finished_run
 from attacks.runs import exchanges_by_target
 from secure_fcil.errors import ConfigError, DataError, PrivacyError
 from secure_fcil.federation.client import Client
+from secure_fcil.federation.reopening import Given
 from secure_fcil.methods.registry import BUILT_IN
 from secure_fcil.privacy.private_handle import PrivateHandle
 from secure_fcil.privacy.rows import RowsLayout
