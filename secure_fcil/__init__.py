@@ -7,15 +7,17 @@ from secure_fcil.errors import SecureFcilError
 
 if TYPE_CHECKING:
     from attacks.api import attack, attack_encoder, sweep
-    from secure_fcil.api import demo, list_methods, plan, report, run
+    from secure_fcil.api import demo, export, list_methods, plan, predict, report, run
 
 __all__ = [
     "SecureFcilError",
     "attack",
     "attack_encoder",
     "demo",
+    "export",
     "list_methods",
     "plan",
+    "predict",
     "report",
     "run",
     "sweep",

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from secure_fcil.federation.plan import Plan
     from secure_fcil.reporting.result import Result
+    from secure_fcil.serving.predictions import Predictions
 
 Folder = str | PathLike[str]
 
@@ -95,3 +96,36 @@ def report(*runs: Folder, out: Folder | None = None, show_records: bool = False)
     return write_report(
         [Path(folder) for folder in runs], None if out is None else Path(out), show_records=show_records
     )
+
+
+def export(
+    source: Folder,
+    out: Folder,
+    *,
+    client: str | None = None,
+    model: "nn.Module | None" = None,
+    train: object = None,
+    test: object = None,
+) -> Path:
+    """Write the last model of the finished run in `source` to the folder `out`, and return that.
+
+    With `client`, it is that client's personal model. A run that was given `model`, `train` or `test` in
+    Python needs them again.
+    """
+    from secure_fcil.federation.reopening import Given
+    from secure_fcil.federation.trained import trained_in_run
+    from secure_fcil.serving.exporting import write_model
+
+    return write_model(trained_in_run(Path(source), client, Given(model, train, test)), Path(out))
+
+
+def predict(
+    model: Folder, inputs: Folder, out: Folder | None = None, *, decimal: str | None = None
+) -> "Predictions":
+    """Label a folder of images, an image, a table or an .npz file with the model that `export` wrote.
+
+    `out` is a CSV file to write. `decimal` is a table's decimal mark, "." or ",", if it leaves that open.
+    """
+    from secure_fcil.serving.predictions import predict_path
+
+    return predict_path(Path(model), Path(inputs), None if out is None else Path(out), decimal)

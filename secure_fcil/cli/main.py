@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import secure_fcil
+from secure_fcil.cli import models
 from secure_fcil.errors import SecureFcilError
 
 if TYPE_CHECKING:
@@ -169,6 +170,10 @@ def sweep(
     options |= {"target": target, "jobs": jobs, "show_records": show_records, "progress": not quiet}
     show_sweep(secure_fcil.sweep(config, out, vary=varied, overrides=settings or (), **options))
     print(f"Table: {out / 'sweep.csv'}\nReport: {out / 'report.html'}")
+
+
+app.command()(models.export)
+app.command()(models.predict)
 
 
 def _conclude(result: "Result", out: Path, *lines: str) -> None:

@@ -1,0 +1,1 @@
+"""Exports a trained model, and labels new inputs with it."""
