@@ -7,7 +7,7 @@ from secure_fcil.errors import SecureFcilError
 
 if TYPE_CHECKING:
     from attacks.api import attack, attack_encoder, sweep
-    from secure_fcil.api import demo, list_methods, plan, report, run
+    from secure_fcil.api import demo, export, list_methods, plan, predict, report, run
     from secure_fcil.deployment.api import (
         add_client,
         add_task,
@@ -31,10 +31,12 @@ __all__ = [
     "client",
     "demo",
     "doctor",
+    "export",
     "init",
     "keygen",
     "list_methods",
     "plan",
+    "predict",
     "provision",
     "report",
     "request",

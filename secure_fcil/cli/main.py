@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import secure_fcil
-from secure_fcil.cli import sites
+from secure_fcil.cli import models, sites
 from secure_fcil.cli.options import ConfigFile, Json, Settings
 from secure_fcil.errors import SecureFcilError
 
@@ -169,6 +169,8 @@ def sweep(
     print(f"Table: {out / 'sweep.csv'}\nReport: {out / 'report.html'}")
 
 
+app.command()(models.export)
+app.command()(models.predict)
 app.add_typer(sites.app)
 
 
