@@ -8,6 +8,7 @@ from attacks.options import Options
 from attacks.sweeps.cells import DFIL, EPSILON, SEED, grid
 from secure_fcil.api import Folder
 from secure_fcil.config_file import IN_MEMORY, ConfigSource, Overrides
+from secure_fcil.deployment.site import Site
 from secure_fcil.errors import ConfigError
 from secure_fcil.progress import display
 from secure_fcil.reporting.attack_result import AttackResult
@@ -41,7 +42,8 @@ def attack(
     name. A run that was given `model`, `train` or `test` in Python needs them again.
     """
     checked = Options.of(options)
-    Result.load(Path(run))
+    if not Site(Path(run)).exists:
+        Result.load(Path(run))
     from attacks.runs import attack_run
     from secure_fcil.federation.reopening import Given
 

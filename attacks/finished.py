@@ -1,9 +1,9 @@
 """A finished run, opened again: its program, its clients' samples and, for the scorer, its data."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,18 +14,18 @@ from attacks.attackers.priors import Prior
 from attacks.attackers.view import Function
 from attacks.options import Options
 from attacks.scoring import Scorer
+from secure_fcil.config import DeploymentConfig
 from secure_fcil.data.records import Records
 from secure_fcil.errors import DataError
-from secure_fcil.federation.client_store import open_store
+from secure_fcil.federation.client_store import ClientStore, open_store
 from secure_fcil.federation.experiment import Experiment
 from secure_fcil.federation.reopening import Given, check_client, reopened, state_after
-from secure_fcil.federation.run_directory import RunDirectory
 from secure_fcil.federation.sample import Sample
 from secure_fcil.federation.scaling import standardiser
+from secure_fcil.federation.shard import spent
 from secure_fcil.methods.interface import State
 from secure_fcil.models.backbones import HUB_PREFIX
 from secure_fcil.reporting.formats import counted
-from secure_fcil.reporting.result import Result
 
 _MAX_AUXILIARY_VALUES = 2**27
 # Each auxiliary record costs a pass through the backbone.
@@ -47,14 +47,19 @@ class FinishedRun:
     """`clients` are those whose samples the attack may read."""
 
     experiment: Experiment
-    directory: RunDirectory
-    result: Result
+    store: Callable[[str], AbstractContextManager[ClientStore]]
+    state_after: Callable[[int], State]
     clients: Sequence[str]
     given: Given
+    sites: DeploymentConfig | None = None
 
     def __post_init__(self) -> None:
         for client in self.clients:
             check_client(self.experiment.program, client)
+
+    @property
+    def encrypted(self) -> bool:
+        return self.experiment.program.config.privacy.encryption
 
     @property
     def public(self) -> bool:
@@ -62,7 +67,7 @@ class FinishedRun:
         return data.public or (data.train == "digits" and data.test is None and self.given.test is None)
 
     def specimens(self, client: str, exchanges: Sequence[int]) -> dict[int, State]:
-        with open_store(self.directory.store(client), self.directory.run) as store:
+        with self.store(client) as store:
             sample = Sample(self.experiment.program, store)
             return {index: found for index in exchanges if (found := sample.specimen(index))}
 
@@ -70,12 +75,18 @@ class FinishedRun:
         """A sentence on these clients' releases that their samples lack, if there are any."""
         rounds, missing = self.experiment.program.rounds, 0
         for client in clients:
-            with open_store(self.directory.store(client), self.directory.run) as store:
+            with self.store(client) as store:
                 missing += sum(client in rounds[i].contributors and not store.specimen(i) for i in exchanges)
         return f"{counted(missing, 'release')} did not fit in federation.attack_sample_bytes." * bool(missing)
 
-    def state_after(self, task: int) -> State:
-        return state_after(self.experiment.program, self.directory, task)
+    def spent(self, clients: Iterable[str]) -> tuple[float | None, float | None]:
+        """The largest epsilon and dFIL of these clients, each None if one of them has it off."""
+        found = []
+        for client in clients:
+            with self.store(client) as store:
+                found.append(spent(self.experiment.program, client, store.database))
+        epsilon, dfil = (None if None in each else max(each) for each in zip(*found, strict=True))
+        return epsilon, dfil
 
     def hand(self, client: str) -> list[np.ndarray]:
         """The client's positions in the training data, by task."""
@@ -139,9 +150,15 @@ class FinishedRun:
 
 @contextmanager
 def finished_run(path: Path, client: str | None, given: Given) -> Iterator[FinishedRun]:
-    with reopened(path, given, "attack") as (experiment, directory, result):
+    with reopened(path, given, "attack") as (experiment, directory, _):
         clients = [client] if client else experiment.program.clients
-        yield FinishedRun(experiment, directory, result, clients, given)
+        yield FinishedRun(
+            experiment,
+            lambda name: open_store(directory.store(name), directory.run),
+            partial(state_after, experiment.program, directory),
+            clients,
+            given,
+        )
 
 
 def nothing_kept(what: str) -> DataError:

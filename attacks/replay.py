@@ -105,9 +105,8 @@ def descended(
                 changes.append(real * (mark @ mark) / (marked @ mark))
                 break
     if not weights:
-        raise ConfigError(
-            f"{run.result.method} uploads no change of its weights, so there is no gradient to match."
-        )
+        name = run.experiment.program.config.method.name
+        raise ConfigError(f"{name} uploads no change of its weights, so there is no gradient to match.")
     objective = Objective(weights, fit.loss, run.from_inputs(fit.encode), replay.classes)
     if penalty := fit.penalty:
         draws = [flat_gradient(penalty(), weights) for _ in range(_PENALTY_DRAWS)]

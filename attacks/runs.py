@@ -8,8 +8,10 @@ from typing import Any
 from attacks.findings import result_of
 from attacks.finished import FinishedRun, finished_run, nothing_kept
 from attacks.options import Options
+from attacks.sites import finished_site
 from attacks.targets import encodings, gradients, membership, prototypes, sums
 from attacks.verdicts import doubted
+from secure_fcil.deployment.site import Site
 from secure_fcil.errors import ConfigError, suggest
 from secure_fcil.federation.program import Program
 from secure_fcil.federation.reopening import Given
@@ -60,7 +62,8 @@ def attack_run(
     shown: Display,
 ) -> AttackResult:
     started = time.monotonic()
-    with finished_run(path, client, given) as run:
+    site = Site(path.resolve())
+    with finished_site(site, client) if site.exists else finished_run(path, client, given) as run:
         program = run.experiment.program
         target = chosen_target(wanted, [program])
         if own and target not in ("latents", "features"):
@@ -68,7 +71,7 @@ def attack_run(
                 f"Your own attacks apply to latents and features, not to {target}. Leave them out."
             )
         with program.computing("attack", target):
-            fields = _attack(run, target, options, own, shown, one_client=client is not None)
+            fields = _attack(run, target, options, own, shown, one_client=client is not None or site.exists)
         fields["options"] = {
             name: value for name, value in (("client", client), ("attacks", list(own))) if value
         }
@@ -97,4 +100,4 @@ def _attack(
     findings = [attack_view(run, view, found, options, shown) for view, found in views.items()]
     if gap := run.gaps(run.clients, exchanges):
         findings = [doubted(found, gap) for found in findings]
-    return {"findings": findings, "notes": [sums.CIPHERTEXT] if run.result.encrypted else []}
+    return {"findings": findings, "notes": [sums.CIPHERTEXT] if run.encrypted else []}

@@ -110,15 +110,19 @@ def export(
     train: object = None,
     test: object = None,
 ) -> Path:
-    """Write the last model of the finished run in `source` to the folder `out`, and return that.
+    """Write the last model of `source`, a finished run or a client's site, to `out`, and return that.
 
     With `client`, it is that client's personal model. A run that was given `model`, `train` or `test` in
     Python needs them again.
     """
+    from secure_fcil.deployment.models import trained_at_site
+    from secure_fcil.deployment.site import Site
     from secure_fcil.federation.reopening import Given
     from secure_fcil.federation.trained import trained_in_run
     from secure_fcil.serving.exporting import write_model
 
+    if (site := Site(Path(source).resolve())).exists:
+        return write_model(trained_at_site(site, client), Path(out))
     return write_model(trained_in_run(Path(source), client, Given(model, train, test)), Path(out))
 
 

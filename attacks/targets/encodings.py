@@ -65,8 +65,7 @@ def attack_run(
     attacked = {group.client for group in groups}
     if gap := run.gaps(attacked, exchanges):
         finding = doubted(finding, gap)
-    spent = [client.dfil_spent for client in run.result.clients if client.name in attacked]
-    dfil = None if None in spent else max(filter(None, spent))
+    _, dfil = run.spent(attacked)
     return {"findings": [finding], "notes": notes, **bounds.beside(views, dfil, options.prior_std)}
 
 

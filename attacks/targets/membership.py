@@ -19,7 +19,7 @@ from attacks.options import Options
 from secure_fcil.config_file import load_config
 from secure_fcil.data.draws import fingerprints
 from secure_fcil.data.records import Records
-from secure_fcil.federation.experiment import prepare
+from secure_fcil.federation.design import design
 from secure_fcil.federation.program import Program
 from secure_fcil.federation.rehearsal import run_alone
 from secure_fcil.federation.scaling import standardiser
@@ -38,7 +38,8 @@ _RISK = 0.05
 
 
 def attack_run(run: FinishedRun, options: Options, shown: Display) -> dict[str, Any]:
-    program, claimed = run.experiment.program, run.result.epsilon
+    program = run.experiment.program
+    claimed, _ = run.spent(run.clients)
     wanted = options.victims if "victims" in options.given() else _CANARIES
     trainings = -(-wanted // min(_PER_TRAINING, _PER_TASK * len(program.context.curriculum.tasks)))
     size = -(-wanted // trainings)
@@ -55,7 +56,9 @@ def attack_run(run: FinishedRun, options: Options, shown: Display) -> dict[str, 
     attacks = controls = _audit(program, client, trainings, size, shown, "Trainings")
     if program.budget or program.config.privacy.uses_dfil:
         off = {"privacy.epsilon": "off", "privacy.dfil": "off", "privacy.dfil_by_client": {}}
-        exact = prepare(load_config(program.config, off), **run.given._asdict()).program
+        exact = design(
+            load_config(program.config, off), program.context.schema, run.given.model, run.sites
+        ).program
         controls = _audit(exact, client, trainings, size, shown, "Trainings without noise")
     found, control = (max(each, key=lambda g: g.epsilon_lower_bound) for each in (attacks, controls))
     verdict, reason = _judge(found.epsilon_lower_bound, control.epsilon_lower_bound, claimed)

@@ -47,9 +47,9 @@ def readable(run: FinishedRun, exchanges: Sequence[int], *, own: bool) -> dict[s
             totals.append(Summed(index, total, members, largest.client, largest.specimen))
     views = {"The server: one client's upload": singles, "The server: the total": totals}
     if own:
-        reader = "The server, given the key by a client" if run.result.encrypted else "The server"
+        reader = "The server, given the key by a client" if run.encrypted else "The server"
         views = {f"{reader}: the upload of {run.clients[0]}": singles}
-    elif run.result.encrypted:
+    elif run.encrypted:
         views = {"A key holder: the total": totals}
     views = {name: [each for each in found if len(each.members)] for name, found in views.items()}
     return {name: found for name, found in views.items() if found}

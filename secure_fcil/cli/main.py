@@ -106,7 +106,7 @@ def report(
 
 @app.command()
 def attack(
-    run: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a finished run.")],
+    run: Annotated[Path, typer.Argument(metavar="DIR", help="A finished run's folder, or a client's site.")],
     target: Target = None,
     client: Annotated[str | None, typer.Option(help="Attack only this client's own releases.")] = None,
     victims: Victims = None,
@@ -130,7 +130,9 @@ def attack(
             run, target, client=client, show_records=show_records, progress=not quiet, **options
         )
     )
-    print(f"Result: {run / 'attack.json'}\nReport: {secure_fcil.report(run, show_records=show_records)}")
+    print(f"Result: {run / 'attack.json'}")
+    if (run / "result.json").exists():
+        print(f"Report: {secure_fcil.report(run, show_records=show_records)}")
 
 
 @app.command()

@@ -12,7 +12,9 @@ _MOST_NOTES = 20
 
 
 def export(
-    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="The folder of a finished run.")],
+    source: Annotated[
+        Path, typer.Argument(metavar="SOURCE", help="A finished run's folder, or a client's site.")
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The model's folder.")],
     client: Annotated[str | None, typer.Option(help="Export this client's personal model.")] = None,
 ) -> None:

@@ -1,5 +1,6 @@
 """One site's own records, fitted to the schema that its federation has declared."""
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -24,19 +25,31 @@ _NEAR = 0.85
 
 @dataclass(frozen=True)
 class OwnData:
-    """`skipped` counts records by the reason. It and `notes` may name files, and stay at the site."""
+    """`tasks` holds each task's positions in `train`, and `skipped` counts records by the reason.
+
+    That and the `notes` may name files, so they stay at the site.
+    """
 
     train: Records
     test: Records
+    tasks: list[np.ndarray]
     fingerprints: list[bytes]
     skipped: dict[str, int]
     notes: list[str]
+
+    def digest(self, task: int) -> str:
+        """Of the task's records and their positions."""
+        found = hashlib.sha256(self.tasks[task].astype("<i8").tobytes())
+        for position in self.tasks[task]:
+            found.update(self.fingerprints[position])
+        return found.hexdigest()
 
 
 def load_own_data(settings: Config) -> OwnData:
     """The records of the tasks' classes. One that is held out stays so when others are added."""
     config, schema = settings.data, declared_schema(settings.data)
-    in_tasks = set().union(*in_order(common_tasks(schema.classes, settings.tasks), settings.tasks))
+    tasks = in_order(common_tasks(schema.classes, settings.tasks), settings.tasks)
+    in_tasks = {label: step for step, task in reversed(list(enumerate(tasks))) for label in task}
     notes: list[str] = []
     skipped: Counter[str] = Counter()
     train_part, test_part = read_parts(config, None, None, notes)
@@ -54,7 +67,10 @@ def load_own_data(settings: Config) -> OwnData:
                 f"Check data.train and the names. {suggest(part.names[0], schema.classes)}"
             )
         inputs = conformed(part, schema, "the federation's data", config, notes)
-        return Records.of(inputs, labels).subset(np.isin(labels, list(in_tasks)))
+        used = np.flatnonzero(np.isin(labels, list(in_tasks)))
+        # By first task, so that a task that is added moves no earlier record.
+        order = np.argsort([in_tasks[label] for label in labels[used]], kind="stable")
+        return Records.of(inputs, labels).subset(used[order])
 
     train = usable(train_part)
     if isinstance(train_part.inputs, Cells):
@@ -62,10 +78,13 @@ def load_own_data(settings: Config) -> OwnData:
         notes += [f"{train_part.origin}: column {name!r} is not used" for name in sorted(unused)]
     digests = fingerprints(train, schema.classes)
     if test_part is not None:
-        return OwnData(train, usable(test_part), digests, dict(skipped), notes)
-    held = own_places(digests, "holdout", settings.seed) < config.holdout
-    kept = [digest for digest, out in zip(digests, held, strict=True) if not out]
-    return OwnData(train.subset(~held), train.subset(held), kept, dict(skipped), notes)
+        test = usable(test_part)
+    else:
+        held = own_places(digests, "holdout", settings.seed) < config.holdout
+        train, test = train.subset(~held), train.subset(held)
+        digests = [digest for digest, out in zip(digests, held, strict=True) if not out]
+    hand = [np.flatnonzero(np.isin(train.labels, task)) for task in tasks]
+    return OwnData(train, test, hand, digests, dict(skipped), notes)
 
 
 def _label(name: str, part: Part, schema: Schema, config: DataConfig) -> int:

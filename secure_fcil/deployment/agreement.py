@@ -67,14 +67,13 @@ class Agreement:
 
 
 def check_terms(site: Site, role: str, charter: Charter, begun: int) -> None:
-    """Refuse a change to the settings under which the first `begun` exchanges were made."""
+    """Refuse a change to the settings under which the first `begun` tasks were begun."""
     path = site / state_folder(role, charter.run) / "terms.json"
     if not begun:
         return
     try:
         stored = json.loads(path.read_bytes())
-        tasks = sum(start < begun for start in (0, *stored["ends"][:-1]))
-        later = set(map(task_term, range(tasks, len(stored["ends"]))))
+        later = set(map(task_term, range(begun, stored["tasks"])))
         changed = [p for p, was in stored["terms"].items() if p not in later and charter.terms.get(p) != was]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise FederationError(f"{path} is missing or damaged. Restore it from a backup.") from error
@@ -85,7 +84,8 @@ def check_terms(site: Site, role: str, charter: Charter, begun: int) -> None:
         )
 
 
-def keep_terms(site: Site, role: str, charter: Charter, begun: int) -> None:
-    check_terms(site, role, charter, begun)
-    fields = {"format_version": FORMAT_VERSION, "terms": charter.terms, "ends": charter.ends}
+def keep_terms(site: Site, role: str, charter: Charter, exchanges: int, tasks: int = 0) -> None:
+    """As `check_terms`, once so many `exchanges` or `tasks` were made, and then store the present terms."""
+    check_terms(site, role, charter, max(tasks, charter.task_of(exchanges - 1) + 1 if exchanges else 0))
+    fields = {"format_version": FORMAT_VERSION, "terms": charter.terms, "tasks": len(charter.ends)}
     site.write(f"{state_folder(role, charter.run)}/terms.json", json.dumps(fields, indent=2).encode())

@@ -97,9 +97,13 @@ def _identity(site: Site, certificate: Certificate, key_file: str) -> Identity:
         raise ConfigError(f"{whose} is not for the key in {site / key_file}. {_GET_PUBLIC}")
     if not certificate.issued_by(authority):
         raise ConfigError(f"{whose} comes from another authority than {site / AUTHORITY}. {_GET_PUBLIC}")
+    _check_dates(parsed, whose)
+    return Identity(authority.pem, certificate.pem, key_pem(key))
+
+
+def _check_dates(parsed: x509.Certificate, whose: str) -> None:
     now = datetime.datetime.now(datetime.UTC)
     if now > parsed.not_valid_after_utc:
         raise ConfigError(f"{whose} expired on {parsed.not_valid_after_utc:%Y-%m-%d}. {_RENEW}")
     if now < parsed.not_valid_before_utc:
         raise ConfigError(f"{whose} is valid from {parsed.not_valid_before_utc}. Set this machine's clock.")
-    return Identity(authority.pem, certificate.pem, key_pem(key))

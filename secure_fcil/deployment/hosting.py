@@ -54,8 +54,8 @@ class _Hosting:
         used = {snapshot.state_key, snapshot.total_key} - {""}
         if agreement.keys and (lacking := used - set(agreement.keys.key_ids)):
             raise PrivacyError(
-                f"The model is sealed with the key {min(lacking)}, which the key file lacks. Run `secure-fcil "
-                "keygen` at a client that still has the earlier file, and use the file that it writes."
+                f"The model is sealed with the key {min(lacking)}, which the key file lacks. Run "
+                "`keygen` at a client that still has the earlier file, and use the file that it writes."
             )
         keep_terms(self._site, "server", agreement.charter, snapshot.exchange + bool(snapshot.total))
 

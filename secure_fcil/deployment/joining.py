@@ -11,18 +11,17 @@ import numpy as np
 
 from secure_fcil.data.own import load_own_data
 from secure_fcil.deployment.agreement import Agreement, keep_terms
-from secure_fcil.deployment.credentials import LEDGER, STORAGE_KEY, client_identity, own_request
+from secure_fcil.deployment.credentials import client_identity, own_request
 from secure_fcil.deployment.key_file import unwrapped
-from secure_fcil.deployment.models import Models
+from secure_fcil.deployment.models import Models, own_store
 from secure_fcil.deployment.results import OwnResults, TaskResult
 from secure_fcil.deployment.site import Site
 from secure_fcil.errors import ConfigError, DataError, FederationError, PrivacyError, UnavailableError
 from secure_fcil.federation.client import Client, Member
-from secure_fcil.federation.client_store import ClientStore, open_store
+from secure_fcil.federation.client_store import ClientStore
 from secure_fcil.federation.evaluation import evaluate
 from secure_fcil.federation.shard import Shard, spent
 from secure_fcil.methods.interface import State
-from secure_fcil.privacy.keys import FederationKey
 from secure_fcil.privacy.ledger import has_charges
 from secure_fcil.progress import Display
 from secure_fcil.transport.codec import from_blocks
@@ -62,11 +61,11 @@ def take_part(site: Site) -> OwnResults:
 
 @contextmanager
 def _session(site: Site) -> Iterator["_Session"]:
-    deployment, key = site.settings()[1], FederationKey.load(site / STORAGE_KEY)
+    deployment = site.settings()[1]
     with (
         closing(GrpcLink(deployment.address, client_identity(site))) as link,
         _beating(link, min(_BEAT_SECONDS, deployment.silence / 4)),
-        open_store(site / LEDGER, deployment.id, key) as store,
+        own_store(site, deployment.id) as store,
     ):
         if store.database.execute("PRAGMA quick_check").fetchone() != ("ok",):
             raise sqlite3.DatabaseError("it is damaged")
@@ -104,22 +103,19 @@ class _Session:
                 f"{self._name!r} is not in deployment.clients, or was revoked. Check the config."
             )
         self._models = Models(site, charter.run)
-        begun = max(store.last("upload") + 1, (0, *charter.ends)[min(self._models.tasks, self._tasks)])
-        keep_terms(site, "client", charter, begun)
+        keep_terms(site, "client", charter, store.last("upload") + 1, self._models.tasks)
         self._keep_form()
 
-        data = load_own_data(design.program.config)
+        self._data = data = load_own_data(design.program.config)
         design.check_records(len(data.train))
         counts = {"usable": len(data.train), "held_out": len(data.test), "skipped": data.skipped}
         log.info("records", extra=counts | {"notes": [*data.notes, *design.notes]})
         self.results = OwnResults.of(site, charter.run).model_copy(update=counts)
         self.results.save(site, charter.run)
         train, self._test = (design.inputs(part, "own", Display()) for part in (data.train, data.test))
-        tasks = [
-            np.flatnonzero(np.isin(train.labels, task)) for task in self._program.context.curriculum.tasks
-        ]
-        self._records = list(map(len, tasks))
-        member = Member(self._name, Shard(train, tasks, data.fingerprints), keys, charter.run, store.path)
+        member = Member(
+            self._name, Shard(train, data.tasks, data.fingerprints), keys, charter.run, store.path
+        )
         self._client = Client(member, design.program, charter, store, on_task_end=self._task_ended)
 
     def _keep_form(self) -> None:
@@ -166,7 +162,8 @@ class _Session:
         if (last := self._store.last("upload")) >= 0:
             task = self._program.exchanges[last].task
             if task + 1 not in self.results.taken_part:
-                self.results.taken_part[task + 1] = self._records[task]
+                self.results.taken_part[task + 1] = len(self._data.tasks[task])
+                self.results.digests[task + 1] = self._data.digest(task)
                 self.results.save(self._site, self._store.run)
 
     def _task_ended(self, task: int, state: State) -> None:

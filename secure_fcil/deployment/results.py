@@ -19,9 +19,9 @@ class TaskResult(BaseModel):
 
 
 class OwnResults(BaseModel):
-    """`taken_part` has the records that each task trained on. Tasks are by number, from 1.
+    """`taken_part` counts the records that each task trained on, and `digests` tells them again.
 
-    A task that went by while the client was away has no entry.
+    Tasks are by number, from 1. One that went by while the client was away has no entry.
     """
 
     format_version: int = FORMAT_VERSION
@@ -29,6 +29,7 @@ class OwnResults(BaseModel):
     held_out: int = 0
     skipped: dict[str, int] = {}
     taken_part: dict[int, int] = {}
+    digests: dict[int, str] = {}
     tasks: dict[int, TaskResult] = {}
 
     @classmethod

@@ -37,6 +37,10 @@ class Site:
         return self.folder / name
 
     @property
+    def exists(self) -> bool:
+        return (self / CONFIG).is_file() and (self / "private").is_dir()
+
+    @property
     def is_client(self) -> bool:
         return (self / "private/client.key").exists()
 

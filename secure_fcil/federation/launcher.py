@@ -12,9 +12,9 @@ from secure_fcil.federation.engines import Engine
 from secure_fcil.federation.evaluation import evaluate
 from secure_fcil.federation.experiment import Experiment
 from secure_fcil.federation.outcome import Scores, make_result
+from secure_fcil.federation.reopening import state_after
 from secure_fcil.federation.run_directory import RunDirectory, open_run
 from secure_fcil.federation.server import Server
-from secure_fcil.methods.interface import State
 from secure_fcil.privacy.seal import make_seal
 from secure_fcil.progress import Display
 from secure_fcil.reporting.formats import percent
@@ -58,17 +58,13 @@ def _run(
     blind = "The server adds ciphertexts and has no key." if key else "The server reads the uploads."
     shown.say(f"Running {program.config.method.name}: {how}. {blind}")
 
-    def state_after(task: int) -> State:
-        stored = directory.checkpoints.after_task(task)
-        return program.open_state(stored.exchange, stored.state, seal)
-
     scores, scored = Scores([], []), 0
     for done in engine.progress():
         upcoming = program.rounds[done].label if done < len(program.rounds) else ""
         shown.advance("Exchanges", done, len(program.rounds), upcoming)
         closed = sum(past.closes_task is not None for past in program.rounds[:done])
         for task in range(scored, scored := closed):
-            if found := evaluate(program, task, state_after(task), test):
+            if found := evaluate(program, task, state_after(program, directory, task), test):
                 scores.shared.append(found)
                 accuracy = percent(summarise(scores.shared, tasks).last_accuracy)
                 classes = len(program.context.arrived(task))
@@ -79,7 +75,9 @@ def _run(
             # Beside a global model, only the last personal one is reported.
             for task in range(len(tasks) - 1 if scores.shared else 0, len(tasks)):
                 local = from_blocks(blocks) if (blocks := store.personal_after(task)) else {}
-                if found := evaluate(program, task, state_after(task), test, (local, place)):
+                if found := evaluate(
+                    program, task, state_after(program, directory, task), test, (local, place)
+                ):
                     scores.personal[-1][task] = found
         shown.advance("Scoring the clients' own models", place + 1, len(members))
     return scores

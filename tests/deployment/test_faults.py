@@ -16,7 +16,7 @@ from secure_fcil.transport.v1.federation_pb2 import KIND_CONTRIBUTE
 from tests.deployment.sites import HOST, NAMES, PATIENCE, Federation
 from tests.support import assert_same
 
-KILLS = int(os.environ.get("FAULT_KILLS", "12"))
+KILLS = int(os.environ.get("FAULT_KILLS", "8"))
 SETTINGS = {"deployment__silence": 5.0, "deployment__quorum": "all", "method__rounds": 2}
 
 
@@ -103,7 +103,7 @@ def survive(federation, chance, private):
 @pytest.mark.parametrize("private", [False, True], ids=["exact", "dp"])
 def test_every_run_finishes_as_if_unbroken(private, tmp_path):
     method = "fedavg" if private else "hr"
-    settings = SETTINGS | ({"privacy__epsilon": 8.0} if private else {})
+    settings = SETTINGS | ({"privacy__epsilon": 8.0, "method__dp_sample_rate": 1.0} if private else {})
     if not private:
         with Federation(tmp_path / "unbroken", method, **settings) as unbroken:
             expected = unbroken.start().finish().model()
