@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Collection
 
 from secure_fcil.federation.charter import Charter
+from secure_fcil.federation.checkpoints import Snapshot
 from secure_fcil.transport.v1.federation_pb2 import Standing
 
 
@@ -16,10 +16,12 @@ class Attendance:
         self._heard: dict[str, float] = {}
         self._started = time.monotonic()
 
-    def open(self, charter: Charter, exchange: int, absent: Collection[str]) -> None:
-        self.answered: set[str] = set()
-        self._charter, self._exchange, self._absent = charter, exchange, absent
-        self._task = charter.task_of(exchange)
+    def open(self, charter: Charter, snapshot: Snapshot) -> None:
+        self._charter, self._exchange, self._absent = charter, snapshot.exchange, snapshot.absent
+        self._task = charter.task_of(self._exchange)
+        asked = charter.contributors(self._exchange) if self._task < len(charter.ends) else ()
+        self.answered = set(snapshot.contributors)
+        self.missing = set(asked) - self.answered
         self._opened = time.monotonic()
 
     def amend(self, charter: Charter) -> None:
@@ -48,17 +50,17 @@ class Attendance:
             end = self._opened + rules.gather
         return min(end, self._opened + (rules.deadline or math.inf))
 
-    @property
-    def missing(self) -> frozenset[str]:
-        return self._charter.contributors(self._exchange) - self.answered
+    def count(self, client: str) -> None:
+        self.missing.remove(client)
+        self.answered.add(client)
 
     @property
-    def awaited(self) -> frozenset[str]:
+    def awaited(self) -> set[str]:
         """Short of the quorum, everyone is."""
         if len(self.answered) < self._charter.quorum(self._exchange):
             return self.missing
         now = time.monotonic()
-        return frozenset(client for client in self.missing if now < self._patience_ends(client))
+        return {client for client in self.missing if now < self._patience_ends(client)}
 
     def standing(self, client: str, state: str, *, awaited: bool) -> Standing:
         now = time.monotonic()

@@ -69,8 +69,7 @@ class Server:
         self._offered_to: set[str] = set()
         self._holder, self._lease_ends = "", 0.0
         self._answer: Snapshot | None = None
-        self._attendance.open(self._charter, snapshot.exchange, snapshot.absent)
-        self._attendance.answered.update(snapshot.contributors)
+        self._attendance.open(self._charter, snapshot)
         if not self._finished:
             self._total = new_total(self._charter, self._charter.rounds[snapshot.exchange])
 
@@ -285,7 +284,7 @@ class Server:
                     return
                 if adding:
                     total.add(checked, client)
-                    self._attendance.answered.add(client)
+                    self._attendance.count(client)
                 else:
                     self._answer = Snapshot(state=checked[0], carry=checked[1], state_key=upload.key_id.hex())
                 self.bytes_up += measured.size
