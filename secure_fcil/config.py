@@ -46,6 +46,12 @@ def _address(value: str) -> str:
     return value
 
 
+def _host(value: str) -> str:
+    if not re.fullmatch(r"(\*\.)?[A-Za-z0-9_.-]+|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,}", value):
+        raise ValueError("it must be a DNS name or an IP address, without a port")
+    return value
+
+
 Address = Annotated[str, AfterValidator(_address)]
 Seconds = Annotated[float, Field(gt=0, le=1e8)]
 Name = Annotated[str, BeforeValidator(_whole_number_as_text), Field(min_length=1)]
@@ -78,6 +84,7 @@ class DataConfig(Section):
     categorical: list[str] = []
     numeric: list[str] = []
     categories: dict[str, Annotated[list[Name], Field(min_length=1, max_length=MAX_CATEGORIES)]] = {}
+    open_categories: list[str] = []
     vector_length: int | None = Field(None, ge=1, le=2**24)
     skip_classes: list[Name] = []
     scale: dict[str, Scale] = {}
@@ -154,7 +161,7 @@ class DeploymentConfig(Section):
     confirmed: bool = False
     address: Address
     listen: Address | None = None
-    names: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:*-]+$")]] = []
+    names: list[Annotated[str, AfterValidator(_host)]] = []
     clients: list[Name] = []
     revoked: list[Name] = []
     quorum: Annotated[int, BeforeValidator(_all_as_most), Field(ge=1, le=MAX_CLIENTS)] = 3

@@ -189,7 +189,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="secure-fcil")
-    except SecureFcilError as error:
+    except (SecureFcilError, PermissionError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
     except SystemExit as ended:

@@ -10,6 +10,7 @@ import typer
 import secure_fcil
 from secure_fcil.cli.options import Json, Settings
 from secure_fcil.errors import ConfigError
+from secure_fcil.reporting.formats import counted
 
 app = typer.Typer()
 
@@ -38,9 +39,15 @@ def init(
 
 
 @app.command()
-def request(name: Annotated[str, typer.Argument(help="This client's name.")], site: Site = _HERE) -> None:
+def request(
+    name: Annotated[str, typer.Argument(help="This client's name.")],
+    new_keys: Annotated[
+        bool, typer.Option("--new-keys", help="Replace the keys, and keep the ledger.")
+    ] = False,
+    site: Site = _HERE,
+) -> None:
     """At a client: make its private keys, and a request for a certificate."""
-    path, fingerprint = secure_fcil.request(name, site)
+    path, fingerprint = secure_fcil.request(name, site, new_keys=new_keys)
     print(
         f"Send {path} to whoever runs `provision`, and tell the other sites this yourself:", file=sys.stderr
     )
@@ -92,10 +99,20 @@ def keygen(site: Site = _HERE) -> None:
 
 
 @app.command()
-def add_task(classes: Annotated[list[str], typer.Argument(metavar="CLASS...")], site: Site = _HERE) -> None:
+def add_task(
+    classes: Annotated[list[str], typer.Argument(metavar="CLASS...")],
+    without_records: Annotated[
+        bool, typer.Option("--without-records", help="This client has no record of these classes.")
+    ] = False,
+    settings: Settings = None,
+    site: Site = _HERE,
+) -> None:
     """Give a running or finished federation new classes. Every site does this."""
-    number = secure_fcil.add_task(classes, site)
-    print(f"This is task {number}. If this site's server or client has ended, start it again.")
+    added = secure_fcil.add_task(classes, site, without_records=without_records, overrides=settings or ())
+    print(f"Task {added.number} has these classes:")
+    for name in added.classes:
+        print(f"  {name!r}" + (f": {counted(added.records[name], 'record')}" if added.records else ""))
+    print("If this site's server or client has ended, start it again.")
 
 
 @app.command()

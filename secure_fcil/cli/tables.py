@@ -165,13 +165,12 @@ def show_own_results(results: "OwnResults") -> None:
     for reason, count in results.skipped.items():
         _print(f"Skipped {count:,}: {reason}.")
     rows = []
-    for number in range(1, max(results.tasks, default=0) + 1):
-        rows.append(
-            [str(number), f"{results.taken_part[number]:,}" if number in results.taken_part else "absent"]
-        )
+    for number, part in results.parts.items():
+        used = part.records if part.counted else 0
+        rows.append([str(number), f"{used:,}", f"{part.counted} of {part.exchanges}"])
         if task := results.tasks.get(number):
             rows[-1] += [
                 "" if share is None else percent(share) for share in (task.accuracy, task.personal_accuracy)
             ]
             rows[-1] += ["off" if cost is None else spent(cost) for cost in (task.epsilon, task.dfil)]
-    _table(["Task", "Records used", "Accuracy so far", "Own model's", "Epsilon", "dFIL"], rows)
+    _table(["Task", "Records used", "In totals", "Accuracy so far", "Own model's", "Epsilon", "dFIL"], rows)

@@ -13,11 +13,12 @@ def declared_columns(config: DataConfig) -> tuple[Column, ...]:
     names = Counter([*config.numeric, *config.categories, config.label])
     for name in (name for name, count in names.items() if count > 1):
         raise ConfigError(f"The column {name!r} is declared twice, or is the label. Declare it once.")
-    if len(names) > 1 and (strays := config.scale.keys() - set(config.numeric)):
-        stray = min(strays)
-        raise ConfigError(
-            f"data.scale names {stray!r}, which data.numeric lacks. {suggest(stray, config.numeric)}"
-        )
+    for key, within in {"scale": "numeric", "open_categories": "categories"}.items():
+        known = getattr(config, within)
+        if len(names) > 1 and (strays := sorted(set(getattr(config, key)) - set(known))):
+            raise ConfigError(
+                f"data.{key} names {strays[0]!r}, which data.{within} lacks. {suggest(strays[0], known)}"
+            )
     return (
         *map(Column, sorted(config.numeric)),
         *(

@@ -39,8 +39,9 @@ class OwnData:
 
     def digest(self, task: int) -> str:
         """Of the task's records and their positions."""
-        found = hashlib.sha256(self.tasks[task].astype("<i8").tobytes())
-        for position in self.tasks[task]:
+        positions = self.tasks[task]
+        found = hashlib.sha256(np.array([positions, self.train.labels[positions]], "<i8").tobytes())
+        for position in positions:
             found.update(self.fingerprints[position])
         return found.hexdigest()
 
@@ -61,10 +62,11 @@ def load_own_data(settings: Config) -> OwnData:
                 why = "is in no task yet" if label_of[name] >= 0 else "is not in data.classes"
                 skipped[f"the class {canonical(name)!r} {why}"] += count
         labels = np.array([label_of[name] for name in part.names])
-        if (labels < 0).all():
+        strays = sorted(set(map(canonical, label_of)) - set(map(canonical, config.skip_classes)))
+        if (labels < 0).all() and strays:
             raise DataError(
-                f"{part.origin} has none of the federation's classes, but has {part.names[0]!r}. "
-                f"Check data.train and the names. {suggest(part.names[0], schema.classes)}"
+                f"{part.origin} has none of the federation's classes, but has {strays[0]!r}. Check "
+                f"data.train and the names, or fill data.skip_classes. {suggest(strays[0], schema.classes)}"
             )
         inputs = conformed(part, schema, "the federation's data", config, notes)
         used = np.flatnonzero(np.isin(labels, list(in_tasks)))
@@ -76,13 +78,13 @@ def load_own_data(settings: Config) -> OwnData:
     if isinstance(train_part.inputs, Cells):
         unused = train_part.inputs.columns.keys() - {c.name for c in schema.columns} - set(config.ignore)
         notes += [f"{train_part.origin}: column {name!r} is not used" for name in sorted(unused)]
-    digests = fingerprints(train, schema.classes)
     if test_part is not None:
         test = usable(test_part)
     else:
-        held = own_places(digests, "holdout", settings.seed) < config.holdout
+        held = own_places(fingerprints(train, schema.classes), "holdout", settings.seed) < config.holdout
         train, test = train.subset(~held), train.subset(held)
-        digests = [digest for digest, out in zip(digests, held, strict=True) if not out]
+    # Without the class, so that a record that is moved to a new class keeps what it has spent.
+    digests = fingerprints(train, [""] * len(schema.classes))
     hand = [np.flatnonzero(np.isin(train.labels, task)) for task in tasks]
     return OwnData(train, test, hand, digests, dict(skipped), notes)
 

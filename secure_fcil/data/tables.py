@@ -56,7 +56,8 @@ def encode_table(
         name, stored = column.name, cells.columns[column.name]
         if column.categories is not None:
             text = as_text(origin, name, stored)
-            blocks.append(_one_hot(origin, name, text, column.categories, notes, name in config.categories))
+            closed = name in config.categories and name not in config.open_categories
+            blocks.append(_one_hot(origin, name, text, column.categories, notes, closed))
         elif name in written:
             values = parse_numbers(origin, name, written[name], mark, semicolons=cells.semicolons)
             blocks.append(_bounded(origin, name, values))
@@ -102,16 +103,17 @@ def _one_hot(
     text: pa.ChunkedArray,
     categories: tuple[str, ...],
     notes: list[str],
-    declared: bool,
+    closed: bool,
 ) -> np.ndarray:
     spellings = text.unique()
     known = pc.index_in(pa.array(map(canonical, spellings.to_pylist())), pa.array(categories))
     positions = known.take(pc.index_in(text, spellings))
     unknown = pc.and_(positions.is_null(), pc.not_equal(text, ""))
-    if declared and (row := pc.index(unknown, True).as_py()) >= 0:
+    if closed and (row := pc.index(unknown, True).as_py()) >= 0:
         raise DataError(
             f"Row {row + 1} of {origin} has {(cell := text[row].as_py())!r} in column {name!r}, which "
-            f"data.categories lacks. Correct or empty the cell. {suggest(cell, categories)}"
+            f"data.categories lacks. Correct the cell, or put the column in data.open_categories to read "
+            f"such cells as empty. {suggest(cell, categories)}"
         )
     if unseen := pc.sum(unknown).as_py():
         notes.append(

@@ -60,6 +60,7 @@ class Agreement:
         rules = Rules(
             # One who was added counts from when it has the key.
             members=frozenset(name for name in deployment.members if not keys or name in keys.recipients),
+            holders=dict(zip(map(bytes.fromhex, keys.key_ids), keys.holders, strict=False)) if keys else {},
             **deployment.model_dump(include={"quorum", "silence", "gather", "deadline", "max_upload_bytes"}),
         )
         key_id = bytes.fromhex(keys.key_ids[-1]) if keys else b""

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 from secure_fcil.config import Config
 from secure_fcil.config_file import Overrides
 from secure_fcil.deployment.site import Site
+from secure_fcil.errors import ConfigError
 
 if TYPE_CHECKING:
     from secure_fcil.deployment.doctor import Finding
+    from secure_fcil.deployment.new_tasks import AddedTask
     from secure_fcil.deployment.results import OwnResults
 
 Folder = str | PathLike[str]
@@ -35,11 +37,11 @@ def init(
     return draft(Site.at(site), Path(sample), address, settings, overrides)
 
 
-def request(name: str, site: Folder = ".") -> tuple[Path, str]:
+def request(name: str, site: Folder = ".", *, new_keys: bool = False) -> tuple[Path, str]:
     """Make a client's private keys. Return the file to send to the authority, and the fingerprint."""
     from secure_fcil.deployment.enrolment import make_request
 
-    path, made = make_request(Site.at(site), name)
+    path, made = make_request(Site.at(site), name, new_keys=new_keys)
     return path, made.fingerprint
 
 
@@ -67,9 +69,15 @@ def add_client(fingerprints: Mapping[str, str], site: Folder = ".") -> None:
 
 def revoke(name: str, site: Folder = ".") -> None:
     """Unpin a client. Under encryption this site then waits for a new key from `keygen`."""
-    from secure_fcil.deployment.roster import revoke_client
+    from secure_fcil.deployment.credentials import own_request
+    from secure_fcil.deployment.roster import client_name, revoke_client
 
-    revoke_client(Site.at(site), name)
+    if (place := Site.at(site)).is_client and own_request(place).name == client_name(name):
+        raise ConfigError(
+            f"This is the site of {name!r}. To leave, stop its client. To replace its keys, run "
+            "`secure-fcil request --new-keys`. Either way, the other sites run `revoke`."
+        )
+    revoke_client(place, name)
 
 
 def keygen(site: Folder = ".") -> Path:
@@ -80,11 +88,13 @@ def keygen(site: Folder = ".") -> Path:
     return place / FILE
 
 
-def add_task(classes: Sequence[str], site: Folder = ".") -> int:
-    """Give the site a task of new classes, and return its number. Every site must add the same."""
-    from secure_fcil.deployment import drafting
+def add_task(
+    classes: Sequence[str], site: Folder = ".", *, without_records: bool = False, overrides: Overrides = ()
+) -> "AddedTask":
+    """Give the site a task of new classes. Every site must add the same."""
+    from secure_fcil.deployment import new_tasks
 
-    return drafting.add_task(Site.at(site), classes)
+    return new_tasks.add_task(Site.at(site, overrides), classes, without_records=without_records)
 
 
 def server(site: Folder = ".", *, overrides: Overrides = ()) -> None:

@@ -67,6 +67,8 @@ def read_request(site: Site, path: str) -> Certificate:
 
 
 def own_request(site: Site) -> Certificate:
+    if (site / SERVER_KEY).exists() and not site.is_client:
+        raise ConfigError(f"{site.folder} is the server's site. Give this command at a client's.")
     return read_request(site, REQUEST)
 
 
@@ -75,6 +77,8 @@ def authority_of(site: Site) -> Certificate:
 
 
 def server_identity(site: Site) -> Identity:
+    if site.is_client and not (site / SERVER_KEY).exists():
+        raise ConfigError(f"{site.folder} is a client's site. Give this command at the server's.")
     return _identity(site, _certificates(site, SERVER)[0], SERVER_KEY)
 
 

@@ -8,11 +8,15 @@ from secure_fcil.transport.grpc_link import GrpcLink
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}
 
 
-def dial(site: Site) -> GrpcLink:
-    deployment, identity = site.settings()[1], identity_of(site)
+def address_from(site: Site) -> str:
+    deployment = site.settings()[1]
     if site.is_client:
-        return GrpcLink(deployment.address, identity)
+        return deployment.address
     # Behind address translation, a server cannot always reach its own public address.
     host, port = host_and_port(deployment.listening)
-    local = f"{_LOOPBACK[host]}:{port}" if host in _LOOPBACK else deployment.listening
-    return GrpcLink(local, identity, server_name=host_and_port(deployment.address)[0])
+    return f"{_LOOPBACK[host]}:{port}" if host in _LOOPBACK else deployment.listening
+
+
+def dial(site: Site) -> GrpcLink:
+    name = host_and_port(site.settings()[1].address)[0]
+    return GrpcLink(address_from(site), identity_of(site), server_name=name)

@@ -12,12 +12,15 @@ from importlib.metadata import version
 from secure_fcil.config import DeploymentConfig, host_and_port
 from secure_fcil.data.own import load_own_data
 from secure_fcil.deployment import credentials
-from secure_fcil.deployment.agreement import Agreement
-from secure_fcil.deployment.dialling import dial
+from secure_fcil.deployment.agreement import Agreement, check_terms
+from secure_fcil.deployment.dialling import address_from, dial
 from secure_fcil.deployment.key_file import unwrapped
-from secure_fcil.deployment.site import Site
+from secure_fcil.deployment.models import Models
+from secure_fcil.deployment.site import Site, state_folder
 from secure_fcil.errors import FederationError, SecureFcilError
 from secure_fcil.federation.charter import check_protocol
+from secure_fcil.federation.checkpoints import Checkpoints
+from secure_fcil.reporting.formats import counted
 from secure_fcil.transport.certificates import Certificate
 from secure_fcil.transport.framing import PROTOCOL
 
@@ -56,6 +59,7 @@ class _Doctor:
         yield "config", [], lambda: f"Federation {self._deployment.id}."
         yield "own certificate", ["config"], self._certificate
         yield "method and key", ["own certificate"], self._key
+        yield "stored state", ["method and key"], self._stored
         if self._site.is_client:
             yield "data", ["config"], self._data
         yield "DNS", ["config"], self._dns
@@ -85,6 +89,20 @@ class _Doctor:
             unwrapped(self._site, keys)
         return f"{method}. " + (f"Key {keys.key_ids[-1]}." if keys else "Nothing is encrypted beyond TLS.")
 
+    def _stored(self) -> str:
+        site, charter = self._site, self._agreement.charter
+        if not site.is_client:
+            done = Checkpoints(site / state_folder("server", charter.run), mirrored=True).latest().exchange
+            check_terms(site, "server", charter, charter.task_of(done - 1) + 1 if done else 0)
+            return f"{counted(done, 'exchange')} done."
+        # A running client has the ledger locked, so it is not opened.
+        if not (ledger := site / credentials.LEDGER).is_file():
+            raise FederationError(f"The ledger {ledger} is missing, and the client needs it. Put it back.")
+        if (models := Models(site, charter.run)).tasks:
+            models.load()
+        check_terms(site, "client", charter, models.tasks)
+        return f"{counted(models.tasks, 'task')} learned."
+
     def _data(self) -> str:
         data = load_own_data(self._site.settings()[0])
         lines = [f"{len(data.train):,} records to train on, and {len(data.test):,} to test on."]
@@ -92,7 +110,7 @@ class _Doctor:
         return "\n".join([*lines, *data.notes])
 
     def _dns(self) -> str:
-        host, port = host_and_port(self._deployment.address)
+        host, port = host_and_port(address_from(self._site))
         try:
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         except (socket.gaierror, UnicodeError) as error:
@@ -103,7 +121,7 @@ class _Doctor:
         return f"{host} is {', '.join(sorted({str(entry[4][0]) for entry in found}))}."
 
     def _connect(self) -> socket.socket:
-        address = self._deployment.address
+        address = address_from(self._site)
         try:
             return socket.create_connection(host_and_port(address), _SECONDS)
         except ConnectionRefusedError as error:
@@ -118,7 +136,7 @@ class _Doctor:
 
     def _port(self) -> str:
         self._connect().close()
-        return f"{self._deployment.address} accepts connections."
+        return f"{address_from(self._site)} accepts connections."
 
     def _tls(self) -> str:
         host, context = host_and_port(self._deployment.address)[0], ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -131,7 +149,7 @@ class _Doctor:
             raise FederationError(_tls_fault(error.verify_code, host)) from error
         except OSError as error:
             raise FederationError(
-                f"What answers on {self._deployment.address} does not speak TLS. Check the port, and let any "
+                f"What answers on {address_from(self._site)} does not speak TLS. Check the port, and let any "
                 "proxy in between pass TCP through."
             ) from error
 

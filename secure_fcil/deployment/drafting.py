@@ -1,9 +1,8 @@
-"""`init`: a configuration drafted from a sample of the data, and `add-task`, which extends it."""
+"""`init`: a configuration drafted from a sample of the data."""
 
 import math
 import secrets
 import textwrap
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,14 @@ import tomlkit
 
 from secure_fcil.config import Config, DataConfig
 from secure_fcil.config_file import Overrides, load_config, override_pairs
-from secure_fcil.data.classes import canonical, declared_classes, look_alikes
 from secure_fcil.data.sources import Dataset, load_data
 from secure_fcil.data.tasks import common_tasks
 from secure_fcil.deployment.agreement import designed
-from secure_fcil.deployment.site import CONFIG, Site, extend
-from secure_fcil.errors import ConfigError
+from secure_fcil.deployment.site import CONFIG, Site
+from secure_fcil.errors import ConfigError, DataError
 
 _SPARE_TASKS = 4
+_MANY_CATEGORIES, _FEWEST_ROWS = 10, 5
 _COMMENTS = {
     "data": "All of this section is public: every site reads it. `train` is each site's own path.",
     "tasks": "`secure-fcil add-task` adds to these, and to data.classes.",
@@ -72,6 +71,7 @@ def _declared(dataset: Dataset, config: DataConfig) -> dict[str, Any]:
         return facts | {"vector_length": schema.shape[0]}
     values = dataset.train.stored()
     scales = {name: _rough_scale(values[:, index]) for index, name in enumerate(schema.numeric_columns)}
+    _check_categories(dataset, config)
     return facts | {
         "numeric": list(schema.numeric_columns),
         "categories": {
@@ -79,6 +79,24 @@ def _declared(dataset: Dataset, config: DataConfig) -> dict[str, Any]:
         },
         "scale": scales | config.model_dump()["scale"],
     }
+
+
+def _check_categories(dataset: Dataset, config: DataConfig) -> None:
+    """The draft lists every category, so it must not take a column of names or notes for categories."""
+    rows, start = dataset.train.stored().sum(0), 0
+    for column in dataset.schema.columns:
+        width = len(column.categories) if column.categories else 1
+        rare, start = rows[start : start + width].min() < _FEWEST_ROWS, start + width
+        if (
+            rare
+            and width >= _MANY_CATEGORIES
+            and column.name not in (*config.categorical, *config.categories)
+        ):
+            raise DataError(
+                f"Column {column.name!r} has {width:,} different values, some in fewer than {_FEWEST_ROWS} "
+                "rows, and every site would read them. Put it in data.ignore or, if they may be public, in "
+                "data.categorical."
+            )
 
 
 def _rough_scale(column: np.ndarray) -> dict[str, float]:
@@ -115,29 +133,3 @@ def _item(value: Any) -> Any:
             table[key] = tomlkit.inline_table()
             table[key].update(inner)
     return table
-
-
-def add_task(site: Site, classes: Sequence[str]) -> int:
-    """Add a task of new classes, unless it is the last task already, and return its number."""
-    config, deployment = site.settings()
-    names, tasks = sorted(declared_classes(classes)), config.tasks.classes or []
-    known = declared_classes(config.data.classes or names)
-    if not all(names):
-        raise ConfigError("A class needs a name.")
-    if sorted(map(canonical, tasks[-1])) == names:
-        return len(config.tasks.order or tasks)
-    for name in set(names).intersection(canonical(name) for task in tasks for name in task):
-        raise ConfigError(f"The class {name!r} is in an earlier task. Give new classes only.")
-    new = [name for name in names if name not in known]
-    for index, name in enumerate(new):
-        for other in (other for other in (*known, *new[:index]) if look_alikes([other, name])):
-            raise ConfigError(
-                f"{name!r} is too like the class {other!r}. Spell them alike, or further apart."
-            )
-    with site.editing() as document:
-        extend(document["data"], "classes", new)
-        extend(document["tasks"], "classes", [names])
-        if config.tasks.order:
-            extend(document["tasks"], "order", [len(tasks) + 1])
-        designed(load_config(document.unwrap(), site.overrides), deployment)
-    return len(config.tasks.order or tasks) + 1

@@ -27,14 +27,21 @@ from secure_fcil.transport.certificates import (
 )
 
 
-def make_request(site: Site, name: str) -> tuple[Path, Certificate]:
+def make_request(site: Site, name: str, *, new_keys: bool) -> tuple[Path, Certificate]:
     """Make the client's keys and its ledger, unless they exist. The ledger is made here and nowhere else."""
-    name = client_name(name)
-    if not (site / REQUEST).exists():
+    name, roster, known = client_name(name), Roster.of(site), (site / REQUEST).exists()
+    if known and (owner := own_request(site).name) != name:
+        raise ConfigError(f"{site.folder} already belongs to {owner!r}. Use another folder for {name!r}.")
+    if new_keys:
+        roster.unpin(name)
+    if new_keys or not known:
         for path, make in ((CLIENT_KEY, new_key), (WRAPPING_KEY, x25519.X25519PrivateKey.generate)):
-            if not (site / path).exists():
+            if new_keys and (site / path).exists():
+                # It may be the last that opens the federation's key.
+                site.write(f"{path}.replaced-{len(roster.revoked)}", site.read(path, ""))
+            if new_keys or not (site / path).exists():
                 site.write(path, key_pem(make()))
-        if not (site / LEDGER).exists():
+        if not (known or roster.pinned or roster.revoked or (site / LEDGER).exists()):
             with site.writing(site / LEDGER):
                 (site / "state").mkdir(0o700, exist_ok=True)
                 FederationKey().save(site / STORAGE_KEY)
@@ -43,11 +50,7 @@ def make_request(site: Site, name: str) -> tuple[Path, Certificate]:
             REQUEST,
             signing_request(name, private_key(site, CLIENT_KEY), private_key(site, WRAPPING_KEY)).pem,
         )
-    if (request := own_request(site)).name != name:
-        raise ConfigError(
-            f"{site.folder} already belongs to {request.name!r}. Use another folder for {name!r}."
-        )
-    roster = Roster.of(site)
+    request = own_request(site)
     roster.pin(name, request.fingerprint)
     roster.save(site)
     site.write(file := f"{quote(name, safe='')}.request", request.pem)

@@ -4,7 +4,7 @@ import logging
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 import numpy as np
@@ -14,7 +14,7 @@ from secure_fcil.deployment.agreement import Agreement, keep_terms
 from secure_fcil.deployment.credentials import client_identity, own_request
 from secure_fcil.deployment.key_file import unwrapped
 from secure_fcil.deployment.models import Models, own_store
-from secure_fcil.deployment.results import OwnResults, TaskResult
+from secure_fcil.deployment.results import OwnResults, Part, TaskResult
 from secure_fcil.deployment.site import Site
 from secure_fcil.errors import ConfigError, DataError, FederationError, PrivacyError, UnavailableError
 from secure_fcil.federation.client import Client, Member
@@ -26,10 +26,13 @@ from secure_fcil.privacy.ledger import has_charges
 from secure_fcil.progress import Display
 from secure_fcil.transport.codec import from_blocks
 from secure_fcil.transport.grpc_link import GrpcLink
+from secure_fcil.transport.v1.federation_pb2 import Upload
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.5
+# The stamp does not cover the data, so a client on hold also tries again after this long.
+HOLD_SECONDS = 60.0
 _BEAT_SECONDS = 10.0
 # The server may have left first. With the model stored, the client tries to say goodbye for this long.
 _FAREWELL_SECONDS = 60.0
@@ -46,24 +49,42 @@ def take_part(site: Site) -> OwnResults:
         while True:
             stamp, ready = site.stamp(), False
             try:
-                with _session(site) as session:
+                with _session(site, stamp) as session:
                     started = ready = True
-                    if session.run(stamp):
+                    if session.run():
                         log.info("finished")
                         return session.results
             except (ConfigError, DataError, PrivacyError) as error:
                 if ready or not started:
                     raise
                 log.warning("on hold", extra={"reason": str(error)})
-                while site.stamp() == stamp:
+                retry = time.monotonic() + HOLD_SECONDS
+                while site.stamp() == stamp and time.monotonic() < retry:
                     time.sleep(RETRY_SECONDS)
 
 
+class _Link(GrpcLink):
+    """A step may outlast a revocation. What it made must then not leave under the old key."""
+
+    def __init__(self, site: Site, address: str, stamp: object) -> None:
+        super().__init__(address, client_identity(site))
+        self._site, self._stamp = site, stamp
+
+    @property
+    def current(self) -> bool:
+        return self._site.stamp() == self._stamp
+
+    def push(self, upload: Upload, blocks: Iterable[bytes]) -> None:
+        if not self.current:
+            raise UnavailableError("This site's files have changed.")
+        super().push(upload, blocks)
+
+
 @contextmanager
-def _session(site: Site) -> Iterator["_Session"]:
+def _session(site: Site, stamp: object) -> Iterator["_Session"]:
     deployment = site.settings()[1]
     with (
-        closing(GrpcLink(deployment.address, client_identity(site))) as link,
+        closing(_Link(site, deployment.address, stamp)) as link,
         _beating(link, min(_BEAT_SECONDS, deployment.silence / 4)),
         own_store(site, deployment.id) as store,
     ):
@@ -92,7 +113,7 @@ def _beating(link: GrpcLink, seconds: float) -> Iterator[None]:
 class _Session:
     """The client under one reading of the site's files."""
 
-    def __init__(self, site: Site, link: GrpcLink, store: ClientStore, farewell: float) -> None:
+    def __init__(self, site: Site, link: _Link, store: ClientStore, farewell: float) -> None:
         self._site, self._link, self._store, self._farewell = site, link, store, farewell
         self._name, agreement = own_request(site).name, Agreement.of(site)
         design, charter = agreement.design, agreement.charter
@@ -132,18 +153,18 @@ class _Session:
             ledger.keep("form", 0, form)
             ledger.commit()
 
-    def run(self, stamp: object) -> bool:
-        """True once the federation has finished, and False if the site's files no longer match `stamp`."""
+    def run(self) -> bool:
+        """True once the federation has finished, and False once the site's files have changed."""
         if self._models.left and self._models.tasks == self._tasks:
             return True
         joined, reason, logged, reached = False, "", 0.0, time.monotonic()
-        while self._site.stamp() == stamp:
+        while self._link.current:
             try:
                 if not joined:
                     self._client.join(self._link)
                     log.info("joined", extra={"client": self._name})
                     joined, reason = True, ""
-                self._note_part()
+                self._note_digest()
                 if self._client.step(self._link):
                     self._models.mark_left(self._name)
                     return True
@@ -158,16 +179,26 @@ class _Session:
                 time.sleep(RETRY_SECONDS)
         return False
 
-    def _note_part(self) -> None:
+    def _note_digest(self) -> None:
         if (last := self._store.last("upload")) >= 0:
             task = self._program.exchanges[last].task
-            if task + 1 not in self.results.taken_part:
-                self.results.taken_part[task + 1] = len(self._data.tasks[task])
+            if task + 1 not in self.results.digests:
                 self.results.digests[task + 1] = self._data.digest(task)
                 self.results.save(self._site, self._store.run)
 
-    def _task_ended(self, task: int, state: State) -> None:
+    def _note_parts(self, last: int, counted: Sequence[int]) -> None:
+        for task in (task for task in range(last + 1) if task + 1 not in self.results.parts):
+            self.results.parts[task + 1] = part = Part(
+                records=len(self._data.tasks[task]),
+                counted=counted[task] if task < len(counted) else 0,
+                exchanges=sum(exchange.task == task for exchange in self._program.exchanges),
+            )
+            if part.counted < part.exchanges:
+                log.warning("passed over", extra={"task": task + 1, **part.model_dump()})
+
+    def _task_ended(self, task: int, state: State, counted: Sequence[int]) -> None:
         program, run = self._program, self._store.run
+        self._note_parts(task, counted)
         local = from_blocks(blocks) if (blocks := self._store.personal_after(task)) else {}
 
         def accuracy(own: tuple[State, int] | None) -> float | None:

@@ -35,11 +35,15 @@ class Recipient(BaseModel):
 
 
 class KeyFile(BaseModel):
-    """`key_ids` end with the key in use. Earlier ones open what was stored before. Bytes are hex."""
+    """`key_ids` end with the key in use. Earlier ones open what was stored before. Bytes are hex.
+
+    `holders` is the number of members for which each key was made.
+    """
 
     format_version: int = FORMAT_VERSION
     run: str
     key_ids: list[str] = Field(min_length=1)
+    holders: list[int]
     recipients: dict[str, Recipient]
     maker: str
     signature: str = ""
@@ -99,17 +103,19 @@ def make_key_file(site: Site) -> KeyFile:
     """A new key for the present members, who also get the earlier ones."""
     deployment, roster, certificates = site.settings()[1], Roster.of(site), credentials.issued(site)
     identity = credentials.client_identity(site)
+    if (own := credentials.own_request(site).name) not in deployment.members:
+        raise PrivacyError(f"{own!r} is no member, so it cannot make the key. {_MAKE}")
     for name in deployment.members:
         if name not in certificates or roster.pinned.get(name) != certificates[name].fingerprint:
             raise PrivacyError(
                 f"This site has not pinned the keys in public/clients.pem for {name!r}. {_PIN}"
             )
-    keys = [FederationKey()]
+    keys, holders = [FederationKey()], [len(deployment.members)]
     if (site / FILE).exists():
         earlier, maker = _read(site, deployment)
         if maker.fingerprint not in (*roster.pinned.values(), *roster.revoked):
             raise PrivacyError(f"{site / FILE} was made by no member. Put the federation's own file back.")
-        keys = [*unwrapped(site, earlier), *keys]
+        keys, holders = [*unwrapped(site, earlier), *keys], [*earlier.holders, *holders]
 
     def recipient(certificate: Certificate) -> Recipient:
         public = x25519.X25519PublicKey.from_public_bytes(certificate.wrapping_key)
@@ -119,6 +125,7 @@ def make_key_file(site: Site) -> KeyFile:
     file = KeyFile(
         run=deployment.id,
         key_ids=[key.id.hex() for key in keys],
+        holders=holders,
         recipients={name: recipient(certificates[name]) for name in deployment.members},
         maker=identity.certificate.decode(),
     )

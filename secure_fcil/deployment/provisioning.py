@@ -35,10 +35,10 @@ def provision(
     if len({request.name for request in requests}) < len({request.fingerprint for request in requests}):
         raise ConfigError("Two requests have the same name. Ask the sites which is right.")
     with site.editing() as document:
+        authority, known = _authority(site), issued(site)
         table = document["deployment"]
         extend(table, "names", [name for name in dict.fromkeys(names) if name not in table.get("names", ())])
         table.update({"listen": listen} if listen else {})
-    authority, known = _authority(site), issued(site)
     add_clients(site, {request.name: request.fingerprint for request in requests}, {})
     pinned, deployment = Roster.of(site).pinned, site.settings()[1]
     known |= {request.name: request for request in requests}

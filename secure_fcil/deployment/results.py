@@ -18,17 +18,25 @@ class TaskResult(BaseModel):
     dfil: float | None
 
 
-class OwnResults(BaseModel):
-    """`taken_part` counts the records that each task trained on, and `digests` tells them again.
+class Part(BaseModel):
+    """The client's `records` of a task. By the server's word, it is in `counted` of the task's totals."""
 
-    Tasks are by number, from 1. One that went by while the client was away has no entry.
+    records: int
+    counted: int
+    exchanges: int
+
+
+class OwnResults(BaseModel):
+    """`digests` tell again the records that each task trained on.
+
+    Tasks are by number, from 1. One that went by while the client was away has no entry in `tasks`.
     """
 
     format_version: int = FORMAT_VERSION
     usable: int = 0
     held_out: int = 0
     skipped: dict[str, int] = {}
-    taken_part: dict[int, int] = {}
+    parts: dict[int, Part] = {}
     digests: dict[int, str] = {}
     tasks: dict[int, TaskResult] = {}
 

@@ -31,7 +31,9 @@ class Roster(BaseModel):
 
     def pin(self, name: str, fingerprint: str) -> None:
         if fingerprint in self.revoked:
-            raise ConfigError(f"The keys of {name!r} were revoked. It needs a new `secure-fcil request`.")
+            raise ConfigError(
+                f"The keys of {name!r} were revoked. It must run `secure-fcil request --new-keys`."
+            )
         if self.pinned.get(name, fingerprint) != fingerprint:
             raise ConfigError(
                 f"{name!r} is already a member, with other keys ({self.pinned[name]}). "
@@ -42,6 +44,10 @@ class Roster(BaseModel):
         ):
             raise ConfigError(f"{fingerprint} is the fingerprint of {other!r}, not of {name!r}. Check it.")
         self.pinned[name] = fingerprint
+
+    def unpin(self, name: str) -> None:
+        if name in self.pinned:
+            self.revoked.append(self.pinned.pop(name))
 
     def identify(self, certificate: Certificate) -> str:
         """The authority's signature is not enough: whoever runs it could sign any name."""
@@ -104,6 +110,5 @@ def revoke_client(site: Site, name: str) -> None:
         if name not in (clients := list(table.get("clients", ()))):
             raise ConfigError(f"{name!r} is not in deployment.clients. {suggest(name, clients)}")
         extend(table, "revoked", [name] * (name not in table.get("revoked", ())))
-        if name in roster.pinned:
-            roster.revoked.append(roster.pinned.pop(name))
+        roster.unpin(name)
         roster.save(site)

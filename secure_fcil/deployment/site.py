@@ -64,6 +64,9 @@ class Site:
                     shutil.copymode(path, temporary)
                 elif public:
                     temporary.chmod(0o644)
+                if (owner := self.folder.stat()).st_uid != 0 == temporary.stat().st_uid:
+                    # A command under sudo must not lock the service out of its own files.
+                    shutil.chown(temporary, owner.st_uid, owner.st_gid)
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[None]:
@@ -87,7 +90,7 @@ class Site:
     def stamp(self) -> list[bytes | None]:
         """Differs once a file has changed that a running server or client must read again."""
         paths = [self / CONFIG, self / "private/members.json", *sorted((self / "public").glob("[!.]*.*"))]
-        return [path.read_bytes() if path.is_file() else None for path in paths]
+        return list(map(_content, paths))
 
     @contextmanager
     def running(self, role: str) -> Iterator[None]:
@@ -105,6 +108,13 @@ class Site:
             yield
         finally:
             lock.release()
+
+
+def _content(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None
 
 
 def _checked(config: Config, path: Path) -> DeploymentConfig:

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Mapping
+from dataclasses import replace
 
 from secure_fcil.federation.charter import Charter
 from secure_fcil.federation.checkpoints import Snapshot
@@ -11,8 +13,8 @@ from secure_fcil.transport.v1.federation_pb2 import Standing
 class Attendance:
     """`tasks` is how many each client had when it last joined. The server's lock guards all of this."""
 
-    def __init__(self) -> None:
-        self.tasks: dict[str, int] = {}
+    def __init__(self, tasks: Mapping[str, int]) -> None:
+        self.tasks = dict(tasks)
         self._heard: dict[str, float] = {}
         self._started = time.monotonic()
 
@@ -25,8 +27,9 @@ class Attendance:
         self._opened = time.monotonic()
 
     def amend(self, charter: Charter) -> None:
+        if charter.key_id != self._charter.key_id:
+            self.tasks.clear()  # A new key reaches the sites hours apart.
         self._charter = charter
-        self.tasks.clear()
 
     def heard(self, client: str) -> None:
         self._heard[client] = time.monotonic()
@@ -42,7 +45,7 @@ class Attendance:
         if (rules := self._charter.rules) is None:
             return math.inf
         if self.has_task(client):
-            end = self._heard[client] + rules.silence
+            end = self._heard.get(client, self._started) + rules.silence
         elif client in self._absent:
             end = self._started + rules.silence
         else:
@@ -61,6 +64,18 @@ class Attendance:
             return self.missing
         now = time.monotonic()
         return {client for client in self.missing if now < self._patience_ends(client)}
+
+    def record(self, before: Snapshot, after: Snapshot) -> Snapshot:
+        """`after`, with who took part in the exchange that `before` started."""
+        if self._charter.rules is None:
+            return after
+        counted = dict(before.counted)
+        for client in self.answered:
+            counts = [*counted.get(client, ()), *[0] * (self._task + 1)][: self._task + 1]
+            counted[client] = [*counts[:-1], counts[-1] + 1]
+        # For a task that is added later, everyone is awaited anew.
+        absent = [] if after.exchange == len(self._charter.rounds) else sorted(self.missing)
+        return replace(after, absent=absent, tasks=dict(self.tasks), counted=counted)
 
     def standing(self, client: str, state: str, *, awaited: bool) -> Standing:
         now = time.monotonic()

@@ -27,9 +27,13 @@ class Round:
 
 @dataclass(frozen=True)
 class Rules:
-    """What a deployment adds: who is in, and when to go on without someone. Times are in seconds."""
+    """What a deployment adds: who is in, and when to go on without someone. Times are in seconds.
+
+    `holders` is the number of members for which each of the federation's keys was made.
+    """
 
     members: frozenset[str]
+    holders: Mapping[bytes, int]
     quorum: int
     silence: float
     gather: float
@@ -68,8 +72,11 @@ class Charter:
     def contributors(self, exchange: int) -> frozenset[str]:
         return self.rounds[exchange].contributors & self.members
 
-    def quorum(self, exchange: int) -> int:
-        return min(self.rules.quorum if self.rules else self.seats, len(self.contributors(exchange)))
+    def quorum(self, exchange: int = 0, key_id: bytes = b"") -> int:
+        """Given the key of a total, the quorum among those who were members when it was made."""
+        if self.rules is None:
+            return len(self.rounds[exchange].contributors)
+        return min(self.rules.quorum, self.rules.holders.get(key_id, len(self.members)))
 
     def join_request(self, client: str) -> JoinRequest:
         return JoinRequest(
@@ -78,6 +85,7 @@ class Charter:
             key_id=self.key_id,
             protocol=PROTOCOL,
             tasks=len(self.ends),
+            quorum=self.quorum(),
             place=self.clients.index(client),
         )
 
@@ -107,6 +115,11 @@ class Charter:
             raise FederationError(
                 f"The client and the server disagree on: {', '.join(differing) or 'tasks'}. "
                 "Give both the same settings."
+            )
+        if request.quorum > self.quorum():
+            raise UnavailableError(
+                f"The client's quorum is {request.quorum}, and the server's only {self.quorum()}. Agree on "
+                "deployment.quorum and on the members."
             )
 
     def check_key(self, key_id: bytes) -> None:

@@ -2,8 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from secure_fcil.errors import FederationError
@@ -20,7 +20,8 @@ class Snapshot:
     """The sealed state that `exchange` starts from, and the traffic up to there. Keys are ids, in hex.
 
     Once the exchange has a `total`, that and its `contributors` never change. `absent` members missed the
-    exchange before, and `dismissed` ones have stored the last state.
+    exchange before, and `dismissed` ones have stored the last state. For each client of a deployment, `tasks`
+    is how many it has, and `counted` in how many of each task's totals it is.
     """
 
     exchange: int = 0
@@ -34,6 +35,8 @@ class Snapshot:
     contributors: Sequence[str] = ()
     absent: Sequence[str] = ()
     dismissed: Sequence[str] = ()
+    tasks: Mapping[str, int] = field(default_factory=dict)
+    counted: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

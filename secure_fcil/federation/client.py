@@ -1,5 +1,6 @@
 """The client loop: pull work, do it under the client's own policy, seal the answer and push it."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from secure_fcil.privacy.fixed_point import Layout
 from secure_fcil.privacy.handle import Handle
 from secure_fcil.privacy.keys import FederationKey
 from secure_fcil.privacy.seal import EncryptedSeal, make_seal
+from secure_fcil.privacy.totals import ciphertext_count, counted
 from secure_fcil.transport.codec import from_blocks, to_blocks
 from secure_fcil.transport.framing import MAX_STATE_BLOCKS
 from secure_fcil.transport.link import Link
@@ -61,7 +63,7 @@ class Member:
 class Client:
     """The server only ever names an exchange. What that means comes from the client's own program.
 
-    `on_task_end` gets each task's number and the state after it, before the client goes on.
+    `on_task_end` gets a task's number, the state after it and the server's `Work.counted`.
     """
 
     def __init__(
@@ -71,7 +73,7 @@ class Client:
         charter: Charter,
         store: ClientStore,
         stopped: Event | None = None,
-        on_task_end: Callable[[int, State], None] = lambda task, state: None,
+        on_task_end: Callable[[int, State, Sequence[int]], None] = lambda *_: None,
     ) -> None:
         if program.config.privacy.encryption != bool(member.keys):
             raise FederationError("A client needs the federation key if, and only if, encryption is on.")
@@ -130,12 +132,24 @@ class Client:
         fits = work.exchange in ends if work.kind == KIND_DONE else work.exchange < ends[-1]
         if not fits or work.state_blocks + work.carry_blocks > MAX_STATE_BLOCKS:
             raise FederationError(f"The server names exchange {work.exchange}, which does not fit the plan.")
+        if work.kind != KIND_DONE and work.exchange < self._store.last("reached"):
+            raise self._gone_back(work.exchange)
         if work.exchange != self._have:
             sealed = islice(blocks, work.state_blocks)
             self._state = self._program.open_state(work.exchange, sealed, self._seal_of(work.state_key))
             self._have = work.exchange
+            if self._charter.rules and work.exchange > self._store.last("reached"):
+                self._store.keep("reached", work.exchange, [b""])
+                self._store.commit()
             if work.exchange in ends:
-                self._on_task_end(ends.index(work.exchange), self._state)
+                self._on_task_end(ends.index(work.exchange), self._state, work.counted)
+
+    def _gone_back(self, index: int) -> FederationError:
+        return FederationError(
+            f"The server asks for {self._program.rounds[index].label} again, whose budget is spent, and of "
+            "which a second total could give a client away. It has lost its checkpoints: restore the newest, "
+            "or start another run."
+        )
 
     def _contribute(self, index: int) -> Iterable[bytes]:
         program, current, store = self._program, self._program.rounds[index], self._store
@@ -144,10 +158,7 @@ class Client:
         if sent := store.upload(index):
             return self._again(index, sent)
         if index < store.last("upload"):
-            raise FederationError(
-                f"The server asks for {current.label} again, whose budget is spent. It has lost its "
-                "checkpoints: restore them, or start another run."
-            )
+            raise self._gone_back(index)
         before = store.local_before(index)
         local = from_blocks(before) if before else {}
         state = {
@@ -215,13 +226,15 @@ class Client:
         index, current = work.exchange, self._program.rounds[work.exchange]
         if not (isinstance(self._seal, EncryptedSeal) and isinstance(current.layout, Layout)):
             raise FederationError("The server asks this client to decrypt, but encryption is off.")
-        if work.contributors < (quorum := self._charter.quorum(index)):
+        if work.contributors < (quorum := self._charter.quorum(index, work.total_key)):
             raise FederationError(
                 f"The server offers a total of {work.contributors} clients, and this client's quorum is "
                 f"{quorum}. It was not decrypted. Agree on deployment.quorum and on the members."
             )
         sealed = islice(blocks, work.carry_blocks)
         state = self._state | self._program.open_state(index, sealed, self._seal_of(work.state_key), "carry")
+        if self._charter.rules:
+            blocks = iter(self._only_total(index, list(counted(blocks, ciphertext_count(current.layout)))))
         total = self._seal_of(work.total_key).open_total(blocks, current.layout, index, work.contributors)
         shared, carry = self._program.aggregate(index, state, total, work.contributors, self._seal)
         header = Upload(
@@ -232,3 +245,11 @@ class Client:
             carry_blocks=len(carry),
         )
         return header, shared + carry
+
+    def _only_total(self, index: int, total: list[bytes]) -> list[bytes]:
+        digests = [hashlib.sha256(block).digest() for block in total]
+        if self._store.blocks("total", index) not in ([], digests):
+            raise self._gone_back(index)
+        self._store.keep("total", index, digests)
+        self._store.commit()
+        return total

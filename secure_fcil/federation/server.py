@@ -56,12 +56,13 @@ class Server:
         self._changed = threading.Condition()
         # Between sites, one slow line must not hold up the others.
         self._upload_slots = threading.Semaphore(charter.seats if charter.rules else CONCURRENT_UPLOADS)
-        self._attendance = Attendance()
+        snapshot = checkpoints.latest()
+        self._attendance = Attendance(snapshot.tasks)
         self._joined: set[str] = set()
         self._failure: str | None = None
         self._hold: str | None = None
         self._lease = LEASE_SECONDS
-        self._open(snapshot := checkpoints.latest())
+        self._open(snapshot)
         self.bytes_up, self.bytes_down = snapshot.bytes_up, snapshot.bytes_down
 
     def _open(self, snapshot: Snapshot) -> None:
@@ -148,9 +149,8 @@ class Server:
             self._changed.notify_all()
             answer = self._await(lambda: self._answer)
             current, absent = self._charter.rounds[start.exchange], sorted(attendance.missing)
-            last = start.exchange + 1 == len(self._charter.rounds)
             traffic = {"bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
-            snapshot = replace(answer, exchange=start.exchange + 1, absent=() if last else absent, **traffic)
+            snapshot = attendance.record(start, replace(answer, exchange=start.exchange + 1, **traffic))
             self._checkpoints.save(snapshot, current.closes_task)
             self._open(snapshot)
             self._changed.notify_all()
@@ -194,9 +194,12 @@ class Server:
     def join(self, client: str, request: JoinRequest) -> None:
         with self._changed:
             self._check_running()
-            self._charter.admit(client, request)
             if request.dry_run:
+                self._charter.admit(client, request)
                 return
+            self._joined.discard(client)
+            self._attendance.tasks.pop(client, None)
+            self._charter.admit(client, request)
             self._joined.add(client)
             self._attendance.tasks[client] = request.tasks
             self._attendance.heard(client)
@@ -226,6 +229,7 @@ class Server:
             )
             self._check_joined(client)
             kind, snapshot = self._work_for(client, request), self._snapshot
+            counted = snapshot.counted.get(client, ())
             if kind == KIND_DONE and snapshot.exchange != self._end_for(client):
                 snapshot = self._checkpoints.after_task(self._attendance.tasks[client] - 1)
             state = snapshot.state if kind != KIND_WAIT and request.have != snapshot.exchange else ()
@@ -245,6 +249,7 @@ class Server:
             total_key=bytes.fromhex(snapshot.total_key),
             contributors=len(snapshot.contributors),
             tasks=len(self._charter.ends),
+            counted=counted,
         )
         return work, chain(state, carry, total)
 
@@ -318,7 +323,7 @@ class Server:
                 exchanges=len(charter.rounds),
                 label="" if self._finished else charter.rounds[index].label,
                 phase=f"on hold. {self._hold}" if self._hold else phase,
-                quorum=charter.quorum(min(index, len(charter.rounds) - 1)),
+                quorum=charter.quorum(),
                 clients=[self._standing(client) for client in charter.clients if client in charter.members],
             )
 

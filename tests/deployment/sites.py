@@ -7,9 +7,11 @@ import os
 import shutil
 import signal
 import socket
+import sqlite3
 import sys
 import threading
 import time
+from contextlib import closing
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from secure_fcil.deployment.agreement import Agreement
 from secure_fcil.deployment.models import Models
 from secure_fcil.deployment.site import Site
 from secure_fcil.federation import server
+from secure_fcil.federation.client import Client
 from secure_fcil.transport import framing, grpc_link
 from tests.support import QUICK, STATES_DFIL, blobs
 
@@ -43,6 +46,12 @@ def until(condition, what="the condition"):
         assert time.monotonic() < deadline, f"Gave up waiting for {what}."
         time.sleep(0.02)
     return found
+
+
+def hang_in_second(step):
+    real = getattr(Client, step)
+    index = (lambda work: work.exchange) if step == "_aggregate" else int
+    setattr(Client, step, lambda self, *a: (time.sleep(1000 * index(a[0])), real(self, *a))[1])
 
 
 def _light_fuse(events, within):
@@ -93,24 +102,11 @@ def _party(role, folder, fuse, before):
         sys.exit(2)
 
 
-class Federation:
-    """Sites under `root`. Their data has six classes, of which the first four are in two tasks."""
+class Sites:
+    """The folders of a server, "hub", and of the clients `names`, and their processes."""
 
-    def __init__(self, root, method="analytic", names=NAMES, **settings):
-        self.root, self.names, self.fingerprints, self.processes = root, [], {}, {}
-        self.port = free_port()
-        x, y = blobs()
-        root.mkdir(exist_ok=True)
-        np.savez(root / "sample.npz", x=x[y < 4], y=y[y < 4])
-        overrides = {f"method.{key}": value for key, value in {"name": method, **QUICK[method]}.items()}
-        overrides |= {"privacy.dfil": "off"} if method in STATES_DFIL else {}
-        overrides |= {"deployment.confirmed": True, "deployment.listen": f"{HOST}:{self.port}"}
-        overrides |= {key.replace("__", "."): value for key, value in settings.items()}
-        self.address = overrides.pop("address", f"{HOST}:{self.port}")
-        secure_fcil.init(
-            root / "sample.npz", self.address, self / "hub", tasks=2, epsilon="off", overrides=overrides
-        )
-        self.enrol(*names)
+    def __init__(self, root, names):
+        self.root, self.names, self.processes = root, names, {}
 
     def __truediv__(self, name):
         return self.root / name
@@ -123,27 +119,6 @@ class Federation:
             self.kill(name)
             if error[0]:
                 print(name, *(self / name / "log").read_text().splitlines()[-12:], sep="\n")
-
-    def enrol(self, *names):
-        requests = []
-        for name in names:
-            path, self.fingerprints[name] = secure_fcil.request(name, self / name)
-            requests.append(path)
-            x, y = blobs(seed=sum(name.encode()))
-            np.savez(self / name / "data.npz", x=x, y=y)
-        secure_fcil.provision(requests, self / "hub")
-        self.names += names
-        for name in self.names:
-            if name in names:
-                shutil.copy(self / "hub/federation.toml", self / name)
-            shutil.copytree(self / "hub/public", self / name / "public", dirs_exist_ok=True)
-            secure_fcil.add_client({n: self.fingerprints[n] for n in self.names}, self / name)
-        self.rotate()
-
-    def rotate(self):
-        made = secure_fcil.keygen(self / self.names[0])
-        for name in ("hub", *self.names[1:]):
-            Site(self / name).write(f"public/{made.name}", made.read_bytes())
 
     def set(self, name, **settings):
         with Site(self / name).editing() as document:
@@ -196,3 +171,48 @@ class Federation:
 
     def model(self, name="ann"):
         return Models(Site(self / name), self.run).load()[0]
+
+    def charges(self, name):
+        with closing(sqlite3.connect(self / name / "state/client.sqlite")) as ledger:
+            return ledger.execute("SELECT count(*) FROM charges").fetchone()[0]
+
+
+class Federation(Sites):
+    """Sites under `root`. Their data has six classes, of which the first four are in two tasks."""
+
+    def __init__(self, root, method="analytic", names=NAMES, **settings):
+        super().__init__(root, [])
+        self.fingerprints, self.port = {}, free_port()
+        x, y = blobs()
+        root.mkdir(exist_ok=True)
+        np.savez(root / "sample.npz", x=x[y < 4], y=y[y < 4])
+        overrides = {f"method.{key}": value for key, value in {"name": method, **QUICK[method]}.items()}
+        overrides |= {"privacy.dfil": "off"} if method in STATES_DFIL else {}
+        overrides |= {"deployment.confirmed": True, "deployment.listen": f"{HOST}:{self.port}"}
+        overrides |= {key.replace("__", "."): value for key, value in settings.items()}
+        self.address = overrides.pop("address", f"{HOST}:{self.port}")
+        secure_fcil.init(
+            root / "sample.npz", self.address, self / "hub", tasks=2, epsilon="off", overrides=overrides
+        )
+        self.enrol(*names)
+
+    def enrol(self, *names):
+        requests = []
+        for name in names:
+            path, self.fingerprints[name] = secure_fcil.request(name, self / name)
+            requests.append(path)
+            x, y = blobs(seed=sum(name.encode()))
+            np.savez(self / name / "data.npz", x=x, y=y)
+        secure_fcil.provision(requests, self / "hub")
+        self.names += names
+        for name in self.names:
+            if name in names:
+                shutil.copy(self / "hub/federation.toml", self / name)
+            shutil.copytree(self / "hub/public", self / name / "public", dirs_exist_ok=True)
+            secure_fcil.add_client({n: self.fingerprints[n] for n in self.names}, self / name)
+        self.rotate()
+
+    def rotate(self):
+        made = secure_fcil.keygen(self / self.names[0])
+        for name in ("hub", *self.names[1:]):
+            Site(self / name).write(f"public/{made.name}", made.read_bytes())

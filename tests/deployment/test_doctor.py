@@ -34,7 +34,7 @@ def failure(site, **overrides):
 def test_all_is_well_and_the_server_is_not_disturbed(running, site):
     for folder in (site, running / "hub"):
         assert all(finding.ok for finding in secure_fcil.doctor(folder))
-    assert "Skipped 40: the class '5' is not in data.classes" in secure_fcil.doctor(site)[3].detail
+    assert "Skipped 40: the class '5' is not in data.classes" in secure_fcil.doctor(site)[4].detail
     assert running.standings()["ann"]["state"] == "has not connected"
 
 
@@ -100,3 +100,28 @@ def test_bad_data(site):
     np.savez(site / "data.npz", x=np.zeros((4, 5)), y=np.arange(4))
     assert "data: " in failure(site)
     assert "shape (5,), but those of the federation's data have shape (12,)" in failure(site)
+
+
+def test_lost_ledger(site):
+    (site / "state/client.sqlite").unlink()
+    assert failure(site).startswith("stored state: The ledger")
+
+
+def test_a_server_need_not_reach_its_own_public_address(running):
+    findings = secure_fcil.doctor(running / "hub", overrides={"deployment.address": f"{HOST}:{free_port()}"})
+    assert all(finding.ok for finding in findings)
+
+
+def test_a_command_at_the_wrong_site_says_so_and_changes_nothing(running, site):
+    before = (site / "federation.toml").read_text()
+    for command, message in [
+        (lambda: secure_fcil.client(running / "hub"), "is the server's site"),
+        (lambda: secure_fcil.keygen(running / "hub"), "is the server's site"),
+        (lambda: secure_fcil.server(site), "is a client's site"),
+        (lambda: secure_fcil.provision([], site, names=["b.example"]), "where it first ran"),
+        (lambda: secure_fcil.revoke("ann", site), "This is the site of 'ann'"),
+        (lambda: secure_fcil.provision([], running / "hub", names=["b.example:8443"]), "without a port"),
+    ]:
+        with pytest.raises(secure_fcil.SecureFcilError, match=message):
+            command()
+    assert (site / "federation.toml").read_text() == before

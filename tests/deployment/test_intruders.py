@@ -102,6 +102,7 @@ def test_malformed_messages_from_a_member_change_nothing(federation):
                 assert call not in ("Join", "Push", "Leave")
 
         send()
+        link.join(charter.join_request("cat"))  # A join that is refused ends the one before.
         with pytest.raises(FederationError, match="larger than max"):
             link.push(Upload(kind=1, key_id=charter.key_id), [bytes(5 << 20)])
         with pytest.raises(UploadError, match="too long"):

@@ -1,23 +1,28 @@
 """Dropouts, late joiners, revocation and new tasks, while the federation runs."""
 
-import sqlite3
 import time
-from contextlib import closing
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import secure_fcil
 from secure_fcil.deployment.results import OwnResults
 from secure_fcil.deployment.site import Site
+from secure_fcil.federation.charter import Charter
 from secure_fcil.federation.client import Client
 from secure_fcil.methods.registry import BUILT_IN
-from tests.deployment.sites import NAMES, Federation, until
+from tests.deployment.sites import NAMES, Federation, hang_in_second, until
 from tests.support import assert_same
 
 
 def results(federation, name):
     return OwnResults.of(Site(federation / name), federation.run)
+
+
+def counted(federation, name):
+    return [(part.counted, part.exchanges) for part in results(federation, name).parts.values()]
 
 
 def contributors(federation):
@@ -45,7 +50,8 @@ def test_a_slow_client_is_awaited_and_a_dead_one_is_not(tmp_path):
         assert federation.standings()["cat"]["state"] == "has yet to fetch the model"
         federation.start("cat").finish()
         assert_same(federation.model("cat"), federation.model())
-        assert list(results(federation, "cat").taken_part) == [1]
+        assert counted(federation, "cat") == [(2, 3), (0, 3)]
+        assert federation.seen("cat", "passed over")["task"] == 1
 
 
 def test_a_deadline_passes_over_a_slow_client_but_never_goes_below_the_quorum(tmp_path):
@@ -57,11 +63,40 @@ def test_a_deadline_passes_over_a_slow_client_but_never_goes_below_the_quorum(tm
         assert contributors(federation) == [2, 2]
 
 
-def test_a_client_does_not_decrypt_a_total_below_its_own_quorum(tmp_path):
+def test_a_restarted_server_waits_for_a_dead_client_no_longer_than_before(tmp_path):
+    with Federation(tmp_path, "fedavg", deployment__quorum=2, deployment__silence=3) as federation:
+        federation.start("hub", "ann", "bob").start("cat", before=hang_in_exchange_2)
+        federation.seen("hub", "exchange done", 2)
+        for name in ("hub", "cat"):
+            federation.kill(name)
+        federation.start("hub").finish("ann", "bob")
+        assert contributors(federation)[-1] == 2
+
+
+def admit_anyone():
+    Charter.admit = lambda *arguments: None
+
+
+def test_a_client_sends_nothing_below_its_own_quorum_and_decrypts_nothing_either(tmp_path):
     with Federation(tmp_path, deployment__gather=0.05) as federation:
         federation.set("hub", deployment__quorum=1)
-        assert federation.start("hub", "ann").exit_code("ann") == 2
+        federation.start("hub").seen("hub", "listening")
+        assert "is 3, and the server's only 1" in federation.start("ann").seen("ann", "waiting")["reason"]
+        assert not (federation / "ann/sent").exists()
+        federation.kill("hub")
+        assert federation.start("hub", before=admit_anyone).exit_code("ann") == 2
         assert "this client's quorum is 3" in federation.seen("ann", "error")["reason"]
+
+
+def test_a_total_that_was_made_before_a_client_was_added_is_still_decrypted(tmp_path):
+    with Federation(tmp_path, names=("ann", "bob")) as federation:
+        federation.start("hub").start("ann", "bob", before=partial(hang_in_second, "_aggregate"))
+        federation.seen("hub", "total sent", 2)
+        for name in ("hub", "ann", "bob"):
+            federation.kill(name)
+        federation.enrol("cat")
+        federation.start().finish()
+        assert counted(federation, "cat") == [(0, 1), (0, 1)]
 
 
 @pytest.mark.parametrize("method", BUILT_IN)
@@ -70,7 +105,7 @@ def test_a_late_joiner_takes_part_in_a_task_that_is_added_later(method, tmp_path
     with Federation(tmp_path, method, names=("ann", "cat")) as federation:
         federation.start().finish()
         for name in ("hub", "ann", "cat"):
-            assert secure_fcil.add_task(["4", "5"], federation / name) == 3
+            assert secure_fcil.add_task(["4", "5"], federation / name).number == 3
         federation.start("hub", "ann").start("cat", before=hang_in_last_round)
         until(lambda: (federation / "cat/hanging").exists())
         federation.kill("cat")
@@ -80,7 +115,7 @@ def test_a_late_joiner_takes_part_in_a_task_that_is_added_later(method, tmp_path
             secure_fcil.revoke("cat", federation / name)
         federation.rotate()
         federation.start("bob").finish()
-        assert list(results(federation, "bob").taken_part) == [3]
+        assert [bool(count) for count, _ in counted(federation, "bob")] == [False, False, True]
         last = results(federation, "ann").tasks[3]
         assert (last.personal_accuracy or last.accuracy) > (0.25 if method == "fedavg" else 0.6)
 
@@ -129,22 +164,61 @@ def test_after_a_revocation_the_same_noise_goes_out_under_a_key_that_the_revoked
         federation.start("cat").finish()
         assert contributors(federation) == [3, 3, 3]
         assert "dan" not in (federation / "hub/public/federation-key.json").read_text().split('"maker"')[0]
-        charges = []
-        for name in NAMES:
-            with closing(sqlite3.connect(federation / name / "state/client.sqlite")) as ledger:
-                charges.append(ledger.execute("SELECT count(*) FROM charges").fetchone())
-        assert len(set(charges)) == 1
+        assert len(set(map(federation.charges, NAMES))) == 1
 
 
-def test_the_ledger_outlives_a_run(tmp_path):
+def work_until_the_files_change():
+    work = Client._work
+
+    def outlasting(self, *arguments):
+        site = Site(self._store.path.parents[1])
+        (site / "working").touch()
+        until(lambda: site.settings()[1].revoked)
+        return work(self, *arguments)
+
+    Client._work = outlasting
+
+
+def test_a_step_that_outlasts_a_revocation_is_not_sent(tmp_path):
+    with Federation(tmp_path) as federation:
+        federation.start("hub").start("ann", before=work_until_the_files_change)
+        until((federation / "ann/working").exists)
+        secure_fcil.revoke("cat", federation / "ann")
+        federation.seen("ann", "on hold")
+        assert not (federation / "ann/sent").exists()
+
+
+def test_without_encryption_a_revocation_needs_no_new_key(tmp_path):
+    with Federation(tmp_path, privacy__encryption=False) as federation:
+        federation.start("hub", "ann", "bob").until_state("uploaded", "ann", "bob")
+        for name in ("hub", "ann", "bob"):
+            secure_fcil.revoke("cat", federation / name)
+        assert contributors(federation.finish("hub", "ann", "bob")) == [2, 2]
+
+
+def test_the_ledger_outlives_a_run_the_clients_keys_and_the_labels(tmp_path):
     with Federation(tmp_path, names=["ann"], privacy__epsilon=8.0) as federation:
+        for name in ("hub", "ann"):
+            federation.set(name, data__test="data.npz")
         assert 7.9 < results(federation.start().finish(), "ann").tasks[2].epsilon <= 8
+        charges = federation.charges("ann")
         for name in ("hub", "ann"):
             federation.set(name, deployment__id="second")
             (federation / name / "public/federation-key.json").unlink()
-        federation.rotate()
+        old = federation.fingerprints["ann"]
+        secure_fcil.revoke("ann", federation / "hub")
+        with pytest.raises(secure_fcil.SecureFcilError, match="request --new-keys"):
+            secure_fcil.provision([federation / "ann/ann.request"], federation / "hub")
+        path, federation.fingerprints["ann"] = secure_fcil.request("ann", federation / "ann", new_keys=True)
+        assert federation.fingerprints["ann"] != old
+        secure_fcil.provision([path], federation / "hub")
+        federation.enrol()
+        with np.load(federation / "ann/data.npz") as data:
+            x, y = data["x"], data["y"]
+        np.savez(federation / "ann/data.npz", x=x, y=y ^ 1)
         assert 7.9 < results(federation.start().finish(), "ann").tasks[2].epsilon <= 8
         assert "at the epsilon cap" in (federation / "ann/log").read_text()
+        assert federation.charges("ann") == charges
 
 
 @pytest.mark.parametrize(

@@ -98,9 +98,7 @@ def test_skipped_records_are_counted_and_a_new_task_moves_no_earlier_one(tmp_pat
     assert "skipped 1 file of other types" in before.notes[0]
     assert set(before.train.labels) == {1}
 
-    assert (
-        secure_fcil.add_task(["stage 0"], site.folder) == secure_fcil.add_task([" stage 0"], site.folder) == 2
-    )
+    assert [secure_fcil.add_task([name], site.folder).number for name in ("stage 0", " stage 0")] == [2, 2]
     after = load_own_data(site.settings()[0])
     assert (after.skipped, after.digest(0)) == ({}, before.digest(0))
     assert set(after.train.labels[after.tasks[1]]) == {2}
@@ -120,6 +118,38 @@ def test_a_task_needs_new_classes(classes, message, table):
     with pytest.raises(ConfigError, match=message):
         secure_fcil.add_task(classes, table.folder)
     assert (table / "federation.toml").read_text() == before
+
+
+def test_a_client_adds_a_task_once_it_has_the_records_or_says_that_it_has_none(table):
+    secure_fcil.request("ann", table.folder)
+    own(table, CLEAN + "".join(f"{age},F,2.5,covid\n" for age in range(30)))
+    before = (table / "federation.toml").read_text()
+    with pytest.raises(DataError, match=r"no record of 'flu' to train on.*--without-records"):
+        secure_fcil.add_task(["flu"], table.folder)
+    assert (table / "federation.toml").read_text() == before
+    assert secure_fcil.add_task(["flu"], table.folder, without_records=True).records == {"flu": 0}
+    added = secure_fcil.add_task(["covid"], table.folder, overrides={"data.test": table / "data.csv"})
+    assert (added.number, added.records) == (3, {"covid": 30})
+    assert table.settings()[0].data.test is None
+
+
+def test_a_site_may_have_other_categories_and_only_later_classes_if_it_says_so(table):
+    with table.editing() as document:
+        document["data"].update(open_categories=["sex"], skip_classes=["covid"])
+    assert "30 cells with a category" in own(table, CLEAN.replace(",M,", ",X,")).notes[0]
+    later = own(table, CLEAN.replace("Normal", "covid").replace("Pneumonia", "covid"))
+    assert (len(later.train), sum(later.skipped.values())) == (0, 60)
+    with pytest.raises(ConfigError, match=r"data\.open_categories names 'Sex'.*Did you mean 'sex'"):
+        secure_fcil.plan(table / "federation.toml", overrides={"data.open_categories": ["Sex"]})
+
+
+def test_a_column_of_names_is_not_drafted_for_all_to_read(tmp_path):
+    rows = (f"{age},person {age // 3},{diagnosis}\n" for age, _, _, diagnosis in ROWS)
+    (tmp_path / "s.csv").write_text("age,patient,diagnosis\n" + "".join(rows))
+    with pytest.raises(DataError, match="'patient' has 21 different values, some in fewer than 5 rows"):
+        drafted(tmp_path / "site", tmp_path / "s.csv", label="diagnosis")
+    drafted(tmp_path / "site", tmp_path / "s.csv", label="diagnosis", overrides={"data.ignore": ["patient"]})
+    assert "person" not in (tmp_path / "site/federation.toml").read_text()
 
 
 def test_a_model_past_the_upload_limit_is_refused_before_anything_runs(table):

@@ -3,9 +3,7 @@
 import resource
 import shutil
 import signal
-import sqlite3
 import time
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -17,9 +15,8 @@ import secure_fcil
 from secure_fcil.deployment.models import own_store
 from secure_fcil.deployment.site import Site
 from secure_fcil.errors import ConfigError, DataError
-from secure_fcil.federation.client import Client
 from secure_fcil.transport.codec import from_blocks
-from tests.deployment.sites import Federation, until
+from tests.deployment.sites import Federation, hang_in_second, until
 from tests.support import assert_same, blobs
 
 
@@ -27,12 +24,6 @@ def cramp(limit):
     """Writes past `limit` bytes fail, as on a full disk. One ciphertext must still fit, in memory."""
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-
-
-def hang_in_second(step):
-    real = getattr(Client, step)
-    index = (lambda work: work.exchange) if step == "_aggregate" else int
-    setattr(Client, step, lambda self, *a: (time.sleep(1000 * index(a[0])), real(self, *a))[1])
 
 
 def halfway(root):
@@ -102,6 +93,22 @@ def test_a_total_keeps_its_contributors_and_bytes_when_the_server_restarts(tmp_p
         assert not federation.events("cat", "uploaded")
 
 
+def test_a_server_from_a_backup_gets_no_second_total_decrypted(tmp_path):
+    with Federation(tmp_path, names=["ann"]) as federation:
+        federation.start().finish()
+        shutil.copytree(federation / "hub/state", tmp_path / "backup")
+        for name in ("hub", "ann"):
+            secure_fcil.add_task(["4"], federation / name)
+        federation.start().finish()
+        for name in ("hub", "ann"):
+            secure_fcil.add_task(["5"], federation / name)
+        shutil.copytree(tmp_path / "backup", federation / "hub/state", dirs_exist_ok=True)
+        sent = (federation / "ann/sent").read_text()
+        assert federation.start().exit_code("ann") == 2
+        assert "It has lost its checkpoints" in federation.seen("ann", "error")["reason"]
+        assert (federation / "ann/sent").read_text() == sent
+
+
 def test_exemplars_are_encrypted_at_rest_and_no_sample_is_kept_unasked(tmp_path):
     with Federation(tmp_path, "hr", names=["ann"]) as federation:
         federation.start().finish()
@@ -137,8 +144,7 @@ def test_records_in_another_form_get_no_new_budget(tmp_path):
         federation.set("ann", deployment__id="second", data__vector_length=6, privacy__encryption=False)
         with pytest.raises(secure_fcil.SecureFcilError, match="would not know them again"):
             secure_fcil.client(federation / "ann")
-        with closing(sqlite3.connect(federation / "ann/state/client.sqlite")) as ledger:
-            assert ledger.execute("SELECT count(*) FROM charges").fetchone()[0]
+        assert federation.charges("ann")
 
 
 def test_the_servers_memory_is_flat_over_200_encrypted_rounds(tmp_path):

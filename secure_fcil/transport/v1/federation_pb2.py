@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)secure_fcil/transport/v1/federation.proto\x12\x0esecure_fcil.v1\"\xd0\x01\n\x0bJoinRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x35\n\x05terms\x18\x02 \x03(\x0b\x32&.secure_fcil.v1.JoinRequest.TermsEntry\x12\x0e\n\x06key_id\x18\x03 \x01(\x0c\x12\x10\n\x08protocol\x18\x04 \x01(\r\x12\r\n\x05tasks\x18\x05 \x01(\r\x12\r\n\x05place\x18\x06 \x01(\r\x12\x0f\n\x07\x64ry_run\x18\x07 \x01(\x08\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\t\n\x07Receipt\"\x1b\n\x0bPullRequest\x12\x0c\n\x04have\x18\x01 \x01(\r\"\xb3\x01\n\x04Work\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.secure_fcil.v1.Kind\x12\x10\n\x08\x65xchange\x18\x02 \x01(\r\x12\x14\n\x0cstate_blocks\x18\x03 \x01(\r\x12\x14\n\x0c\x63\x61rry_blocks\x18\x04 \x01(\r\x12\x11\n\tstate_key\x18\x05 \x01(\x0c\x12\x11\n\ttotal_key\x18\x06 \x01(\x0c\x12\x14\n\x0c\x63ontributors\x18\x07 \x01(\r\x12\r\n\x05tasks\x18\x08 \x01(\r\"A\n\tWorkFrame\x12$\n\x06header\x18\x01 \x01(\x0b\x32\x14.secure_fcil.v1.Work\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x0c\"z\n\x06Upload\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.secure_fcil.v1.Kind\x12\x10\n\x08\x65xchange\x18\x02 \x01(\r\x12\x0e\n\x06key_id\x18\x03 \x01(\x0c\x12\x14\n\x0cstate_blocks\x18\x04 \x01(\r\x12\x14\n\x0c\x63\x61rry_blocks\x18\x05 \x01(\r\"E\n\x0bUploadFrame\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.secure_fcil.v1.Upload\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x0c\"\x89\x01\n\x08Standing\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x1b\n\x0esilent_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x1c\n\x0f\x61waited_seconds\x18\x04 \x01(\x01H\x01\x88\x01\x01\x42\x11\n\x0f_silent_secondsB\x12\n\x10_awaited_seconds\"\xab\x01\n\x08Progress\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08\x65xchange\x18\x03 \x01(\r\x12\x11\n\texchanges\x18\x04 \x01(\r\x12\r\n\x05label\x18\x05 \x01(\t\x12\r\n\x05phase\x18\x06 \x01(\t\x12\x0e\n\x06quorum\x18\x07 \x01(\r\x12)\n\x07\x63lients\x18\x08 \x03(\x0b\x32\x18.secure_fcil.v1.Standing*M\n\x04Kind\x12\r\n\tKIND_WAIT\x10\x00\x12\x13\n\x0fKIND_CONTRIBUTE\x10\x01\x12\x12\n\x0eKIND_AGGREGATE\x10\x02\x12\r\n\tKIND_DONE\x10\x03\x32\x82\x03\n\nFederation\x12<\n\x04Join\x12\x1b.secure_fcil.v1.JoinRequest\x1a\x17.secure_fcil.v1.Receipt\x12@\n\x04Pull\x12\x1b.secure_fcil.v1.PullRequest\x1a\x19.secure_fcil.v1.WorkFrame0\x01\x12>\n\x04Push\x12\x1b.secure_fcil.v1.UploadFrame\x1a\x17.secure_fcil.v1.Receipt(\x01\x12\x38\n\x04\x42\x65\x61t\x12\x17.secure_fcil.v1.Receipt\x1a\x17.secure_fcil.v1.Receipt\x12=\n\x05Leave\x12\x1b.secure_fcil.v1.PullRequest\x1a\x17.secure_fcil.v1.Receipt\x12;\n\x06Status\x12\x17.secure_fcil.v1.Receipt\x1a\x18.secure_fcil.v1.Progressb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)secure_fcil/transport/v1/federation.proto\x12\x0esecure_fcil.v1\"\xe0\x01\n\x0bJoinRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x35\n\x05terms\x18\x02 \x03(\x0b\x32&.secure_fcil.v1.JoinRequest.TermsEntry\x12\x0e\n\x06key_id\x18\x03 \x01(\x0c\x12\x10\n\x08protocol\x18\x04 \x01(\r\x12\r\n\x05tasks\x18\x05 \x01(\r\x12\r\n\x05place\x18\x06 \x01(\r\x12\x0f\n\x07\x64ry_run\x18\x07 \x01(\x08\x12\x0e\n\x06quorum\x18\x08 \x01(\r\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\t\n\x07Receipt\"\x1b\n\x0bPullRequest\x12\x0c\n\x04have\x18\x01 \x01(\r\"\xc4\x01\n\x04Work\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.secure_fcil.v1.Kind\x12\x10\n\x08\x65xchange\x18\x02 \x01(\r\x12\x14\n\x0cstate_blocks\x18\x03 \x01(\r\x12\x14\n\x0c\x63\x61rry_blocks\x18\x04 \x01(\r\x12\x11\n\tstate_key\x18\x05 \x01(\x0c\x12\x11\n\ttotal_key\x18\x06 \x01(\x0c\x12\x14\n\x0c\x63ontributors\x18\x07 \x01(\r\x12\r\n\x05tasks\x18\x08 \x01(\r\x12\x0f\n\x07\x63ounted\x18\t \x03(\r\"A\n\tWorkFrame\x12$\n\x06header\x18\x01 \x01(\x0b\x32\x14.secure_fcil.v1.Work\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x0c\"z\n\x06Upload\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.secure_fcil.v1.Kind\x12\x10\n\x08\x65xchange\x18\x02 \x01(\r\x12\x0e\n\x06key_id\x18\x03 \x01(\x0c\x12\x14\n\x0cstate_blocks\x18\x04 \x01(\r\x12\x14\n\x0c\x63\x61rry_blocks\x18\x05 \x01(\r\"E\n\x0bUploadFrame\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.secure_fcil.v1.Upload\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x0c\"\x89\x01\n\x08Standing\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x1b\n\x0esilent_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x1c\n\x0f\x61waited_seconds\x18\x04 \x01(\x01H\x01\x88\x01\x01\x42\x11\n\x0f_silent_secondsB\x12\n\x10_awaited_seconds\"\xab\x01\n\x08Progress\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08\x65xchange\x18\x03 \x01(\r\x12\x11\n\texchanges\x18\x04 \x01(\r\x12\r\n\x05label\x18\x05 \x01(\t\x12\r\n\x05phase\x18\x06 \x01(\t\x12\x0e\n\x06quorum\x18\x07 \x01(\r\x12)\n\x07\x63lients\x18\x08 \x03(\x0b\x32\x18.secure_fcil.v1.Standing*M\n\x04Kind\x12\r\n\tKIND_WAIT\x10\x00\x12\x13\n\x0fKIND_CONTRIBUTE\x10\x01\x12\x12\n\x0eKIND_AGGREGATE\x10\x02\x12\r\n\tKIND_DONE\x10\x03\x32\x82\x03\n\nFederation\x12<\n\x04Join\x12\x1b.secure_fcil.v1.JoinRequest\x1a\x17.secure_fcil.v1.Receipt\x12@\n\x04Pull\x12\x1b.secure_fcil.v1.PullRequest\x1a\x19.secure_fcil.v1.WorkFrame0\x01\x12>\n\x04Push\x12\x1b.secure_fcil.v1.UploadFrame\x1a\x17.secure_fcil.v1.Receipt(\x01\x12\x38\n\x04\x42\x65\x61t\x12\x17.secure_fcil.v1.Receipt\x1a\x17.secure_fcil.v1.Receipt\x12=\n\x05Leave\x12\x1b.secure_fcil.v1.PullRequest\x1a\x17.secure_fcil.v1.Receipt\x12;\n\x06Status\x12\x17.secure_fcil.v1.Receipt\x1a\x18.secure_fcil.v1.Progressb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,28 +33,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_JOINREQUEST_TERMSENTRY']._loaded_options = None
   _globals['_JOINREQUEST_TERMSENTRY']._serialized_options = b'8\001'
-  _globals['_KIND']._serialized_start=1070
-  _globals['_KIND']._serialized_end=1147
+  _globals['_KIND']._serialized_start=1103
+  _globals['_KIND']._serialized_end=1180
   _globals['_JOINREQUEST']._serialized_start=62
-  _globals['_JOINREQUEST']._serialized_end=270
-  _globals['_JOINREQUEST_TERMSENTRY']._serialized_start=226
-  _globals['_JOINREQUEST_TERMSENTRY']._serialized_end=270
-  _globals['_RECEIPT']._serialized_start=272
-  _globals['_RECEIPT']._serialized_end=281
-  _globals['_PULLREQUEST']._serialized_start=283
-  _globals['_PULLREQUEST']._serialized_end=310
-  _globals['_WORK']._serialized_start=313
-  _globals['_WORK']._serialized_end=492
-  _globals['_WORKFRAME']._serialized_start=494
-  _globals['_WORKFRAME']._serialized_end=559
-  _globals['_UPLOAD']._serialized_start=561
-  _globals['_UPLOAD']._serialized_end=683
-  _globals['_UPLOADFRAME']._serialized_start=685
-  _globals['_UPLOADFRAME']._serialized_end=754
-  _globals['_STANDING']._serialized_start=757
-  _globals['_STANDING']._serialized_end=894
-  _globals['_PROGRESS']._serialized_start=897
-  _globals['_PROGRESS']._serialized_end=1068
-  _globals['_FEDERATION']._serialized_start=1150
-  _globals['_FEDERATION']._serialized_end=1536
+  _globals['_JOINREQUEST']._serialized_end=286
+  _globals['_JOINREQUEST_TERMSENTRY']._serialized_start=242
+  _globals['_JOINREQUEST_TERMSENTRY']._serialized_end=286
+  _globals['_RECEIPT']._serialized_start=288
+  _globals['_RECEIPT']._serialized_end=297
+  _globals['_PULLREQUEST']._serialized_start=299
+  _globals['_PULLREQUEST']._serialized_end=326
+  _globals['_WORK']._serialized_start=329
+  _globals['_WORK']._serialized_end=525
+  _globals['_WORKFRAME']._serialized_start=527
+  _globals['_WORKFRAME']._serialized_end=592
+  _globals['_UPLOAD']._serialized_start=594
+  _globals['_UPLOAD']._serialized_end=716
+  _globals['_UPLOADFRAME']._serialized_start=718
+  _globals['_UPLOADFRAME']._serialized_end=787
+  _globals['_STANDING']._serialized_start=790
+  _globals['_STANDING']._serialized_end=927
+  _globals['_PROGRESS']._serialized_start=930
+  _globals['_PROGRESS']._serialized_end=1101
+  _globals['_FEDERATION']._serialized_start=1183
+  _globals['_FEDERATION']._serialized_end=1569
 # @@protoc_insertion_point(module_scope)

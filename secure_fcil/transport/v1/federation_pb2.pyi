@@ -19,7 +19,7 @@ KIND_AGGREGATE: Kind
 KIND_DONE: Kind
 
 class JoinRequest(_message.Message):
-    __slots__ = ("run", "terms", "key_id", "protocol", "tasks", "place", "dry_run")
+    __slots__ = ("run", "terms", "key_id", "protocol", "tasks", "place", "dry_run", "quorum")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class JoinRequest(_message.Message):
     TASKS_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    QUORUM_FIELD_NUMBER: _ClassVar[int]
     run: str
     terms: _containers.ScalarMap[str, str]
     key_id: bytes
@@ -41,7 +42,8 @@ class JoinRequest(_message.Message):
     tasks: int
     place: int
     dry_run: bool
-    def __init__(self, run: _Optional[str] = ..., terms: _Optional[_Mapping[str, str]] = ..., key_id: _Optional[bytes] = ..., protocol: _Optional[int] = ..., tasks: _Optional[int] = ..., place: _Optional[int] = ..., dry_run: _Optional[bool] = ...) -> None: ...
+    quorum: int
+    def __init__(self, run: _Optional[str] = ..., terms: _Optional[_Mapping[str, str]] = ..., key_id: _Optional[bytes] = ..., protocol: _Optional[int] = ..., tasks: _Optional[int] = ..., place: _Optional[int] = ..., dry_run: _Optional[bool] = ..., quorum: _Optional[int] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ()
@@ -54,7 +56,7 @@ class PullRequest(_message.Message):
     def __init__(self, have: _Optional[int] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("kind", "exchange", "state_blocks", "carry_blocks", "state_key", "total_key", "contributors", "tasks")
+    __slots__ = ("kind", "exchange", "state_blocks", "carry_blocks", "state_key", "total_key", "contributors", "tasks", "counted")
     KIND_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     STATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +65,7 @@ class Work(_message.Message):
     TOTAL_KEY_FIELD_NUMBER: _ClassVar[int]
     CONTRIBUTORS_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
     kind: Kind
     exchange: int
     state_blocks: int
@@ -71,7 +74,8 @@ class Work(_message.Message):
     total_key: bytes
     contributors: int
     tasks: int
-    def __init__(self, kind: _Optional[_Union[Kind, str]] = ..., exchange: _Optional[int] = ..., state_blocks: _Optional[int] = ..., carry_blocks: _Optional[int] = ..., state_key: _Optional[bytes] = ..., total_key: _Optional[bytes] = ..., contributors: _Optional[int] = ..., tasks: _Optional[int] = ...) -> None: ...
+    counted: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, kind: _Optional[_Union[Kind, str]] = ..., exchange: _Optional[int] = ..., state_blocks: _Optional[int] = ..., carry_blocks: _Optional[int] = ..., state_key: _Optional[bytes] = ..., total_key: _Optional[bytes] = ..., contributors: _Optional[int] = ..., tasks: _Optional[int] = ..., counted: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class WorkFrame(_message.Message):
     __slots__ = ("header", "blocks")
