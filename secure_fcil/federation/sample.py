@@ -43,7 +43,7 @@ def update_exchange(program: Program) -> list[int]:
 
 def probe(encoder: nn.Module, program: Program) -> Tensor:
     """The output for a made-up input, which shows whether an encoder has been rebuilt exactly."""
-    with torch.no_grad():
+    with program.computing("probe"), torch.no_grad():
         return encoder(made_up_inputs(program.context.input_shape, 1).to(program.context.device)).cpu()
 
 
