@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
+from secure_fcil.models.precision import full_precision
+
 # Torch's generator belongs to the whole process, so in-process clients take turns.
 _TURN = threading.RLock()
 # Torch's own choice, which follows OMP_NUM_THREADS. On a busy machine more threads are far slower.
@@ -25,7 +27,7 @@ def thread_share(side_by_side: int) -> int:
 @contextmanager
 def reproducible(*seed: object, threads: int, device: torch.device) -> Iterator[None]:
     """Seed torch from `seed` and fix its thread count, which decides the order of floating-point sums."""
-    with _TURN, torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with _TURN, torch.random.fork_rng([device] if device.type == "cuda" else []), full_precision():
         before = torch.get_num_threads()
         torch.set_num_threads(threads)
         torch.manual_seed(int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:7]))
@@ -33,3 +35,5 @@ def reproducible(*seed: object, threads: int, device: torch.device) -> Iterator[
             yield
         finally:
             torch.set_num_threads(before)
+            # Client processes share the GPU, and an idle one would keep all that its last step took.
+            torch.cuda.empty_cache()

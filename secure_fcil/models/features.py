@@ -15,6 +15,7 @@ from secure_fcil.data.records import Records
 from secure_fcil.errors import ConfigError, DataError
 from secure_fcil.files import cache_directory, write_atomically
 from secure_fcil.models.backbones import Backbone, made_up_inputs
+from secure_fcil.models.precision import full_precision
 from secure_fcil.models.pretrained import Pretrained
 from secure_fcil.models.resumable import write_rows
 
@@ -37,7 +38,7 @@ def extract_features(
     module = copy.deepcopy(backbone.module).to(device).eval()
 
     def encode(inputs: Tensor) -> np.ndarray:
-        with torch.inference_mode():
+        with torch.inference_mode(), full_precision():
             return module(inputs.to(device, torch.float32)).float().cpu().numpy()
 
     def features_from(done: int) -> Iterator[np.ndarray]:

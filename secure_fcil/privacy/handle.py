@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from secure_fcil.data.records import Records
 from secure_fcil.errors import FederationError, PrivacyError
 from secure_fcil.models.backbones import made_up_inputs
+from secure_fcil.models.precision import full_precision
 from secure_fcil.privacy.releases import (
     Count,
     Encoded,
@@ -99,7 +100,8 @@ class Handle(ABC):
         optimizer = torch.optim.SGD(
             parameters, release.learning_rate, release.momentum, weight_decay=release.weight_decay
         )
-        with self._releasing(release):
+        # Plain SGD carries no guarantee, so its convolutions may use a GPU's tensor cores.
+        with self._releasing(release), full_precision(except_cudnn=isinstance(release, Sgd)):
             for _ in self._gradients(release, model, loss, count, encode):
                 if penalty is not None:
                     penalty().backward(inputs=parameters)

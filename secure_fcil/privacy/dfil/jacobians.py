@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from secure_fcil.models.precision import full_precision
 from secure_fcil.privacy.dfil.encoders import Encoder, check_finite, differentiating, encode
 from secure_fcil.privacy.noise import NoiseSource
 
@@ -30,7 +31,7 @@ class Jacobians:
     def measure(self, statistic: Callable[["Linearised"], Tensor], records: Tensor | None = None) -> Tensor:
         """The rows of `statistic`, on the CPU, for the records at these positions or for all."""
         x = self._x if records is None else self._x[records]
-        with differentiating():
+        with differentiating(), full_precision():
             values = torch.cat([statistic(self._linearise(part)).cpu() for part in x.split(self._rows)])
         check_finite(values, "Jacobian")
         return values

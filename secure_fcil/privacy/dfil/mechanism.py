@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from secure_fcil.errors import PrivacyError
+from secure_fcil.models.precision import full_precision
 from secure_fcil.privacy.dfil.encoders import Encoder, check_inputs, encode
 from secure_fcil.privacy.noise import NoiseSource
 
 
 @torch.no_grad()
+@full_precision()
 def release(encoder: Encoder, x: Tensor, noise_std: float) -> Tensor:
     """The encoder's output plus new Gaussian noise, as float32 with no graph.
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from secure_fcil.errors import PrivacyError
+from secure_fcil.models.precision import full_precision
 from secure_fcil.privacy.dpsgd.layers import layer_gradients, working_dtype
 from secure_fcil.privacy.dpsgd.per_record import Dense, PerRecord, merge
 from secure_fcil.privacy.dpsgd.tape import Loss, Tape, evaluate
@@ -58,6 +59,7 @@ def set_private_gradient(
         parameter.grad = part.view(parameter.shape).to(parameter)
 
 
+@full_precision()
 def clipped_gradient_sum(
     model: nn.Module, loss: Loss, batches: Iterable[tuple[Tensor, Tensor]], *, clip_norm: float
 ) -> list[Tensor]:

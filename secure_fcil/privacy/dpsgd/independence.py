@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from secure_fcil.errors import PrivacyError
+from secure_fcil.models.precision import full_precision
 from secure_fcil.privacy.dpsgd.draws import fixed_draws
 from secure_fcil.privacy.dpsgd.tape import tensors_in
 
@@ -64,6 +65,7 @@ def check_ignores_others(function: BatchFunction, x: Tensor, y: Tensor, what: st
                 )
 
 
+@full_precision()
 def _rows(function: BatchFunction, x: Tensor, y: Tensor, what: str, constant: bool = False) -> list[Tensor]:
     with fixed_draws(constant=constant):
         outputs = tensors_in(function(x.clone(), y.clone()))

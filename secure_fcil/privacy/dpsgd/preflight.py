@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from secure_fcil.errors import PrivacyError
+from secure_fcil.models.precision import full_precision
 from secure_fcil.privacy.dpsgd.draws import fixed_draws
 from secure_fcil.privacy.dpsgd.gradient import (
     LOSS_ERRORS,
@@ -32,6 +33,7 @@ _EXTREME = 1e12
 _ATTEMPTS = 3  # In a small network a flip is rare but large. Unlike a fault, other weights remove it.
 
 
+@full_precision()
 def check_training(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
     """Raise PrivacyError, naming the cause and the fix, unless DP-SGD is sound for this model and loss.
 
