@@ -78,6 +78,10 @@ class _Operations(TorchDispatchMode):
         return result
 
     def _check_fixed(self, func: Any, name: str, named: dict[str, Any], written: list[Tensor]) -> None:
+        if name == "cudnn_rnn":
+            raise _refusal(
+                "runs in cuDNN's recurrent kernel, which has no derivative in eval mode. Set device = 'cpu'."
+            )
         if torch.Tag.nondeterministic_seeded in func.tags and named.get("dropout_p") != 0:
             raise _refusal(
                 f"draws random numbers ({name}), so the release would not come from the function that was "
