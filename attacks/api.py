@@ -91,6 +91,7 @@ def sweep(
     overrides: Overrides = (),
     target: str | None = None,
     jobs: int | None = None,
+    ray: str | None = None,
     show_records: bool = False,
     model: "nn.Module | None" = None,
     train: object = None,
@@ -100,7 +101,8 @@ def sweep(
 ) -> "SweepResult":
     """Train and attack each combination of the values, `jobs` at a time. Given the same `out` again, resume.
 
-    `vary` gives the values of any other keys of the config. The rest is as for `run` and `attack`.
+    `vary` gives the values of any other keys of the config. With `ray`, the address of a Ray cluster, the
+    cells run on its nodes. The rest is as for `run` and `attack`.
     """
     checked, axes = Options.of(options), dict(vary or {})
     for key, values in {DFIL: dfil, EPSILON: epsilon, SEED: seeds}.items():
@@ -109,6 +111,14 @@ def sweep(
     if jobs is not None and not (isinstance(jobs, int) and jobs > 0):
         raise ConfigError(f"jobs = {jobs!r} is wrong: give a whole number of at least 1.")
     cells = grid(config, overrides, axes, None if train is None else IN_MEMORY)
+    from secure_fcil.early_checks import check_early
+    from secure_fcil.federation.cluster import check_portable
+
+    for cell in cells:
+        with cell.named():
+            check_early(cell.config, given_test=test is not None)
+    if ray is not None:
+        check_portable(out, (model, train, test))
     from attacks.sweeps.files import write_files
     from attacks.sweeps.runner import run_cells
     from attacks.sweeps.summary import Row, SweepResult
@@ -117,7 +127,15 @@ def sweep(
     with display(progress) as shown:
         given = Given(model, train, test)
         outcomes = run_cells(
-            cells, Path(out), target, checked, given, jobs=jobs, show_records=show_records, shown=shown
+            cells,
+            Path(out),
+            target,
+            checked,
+            given,
+            jobs=jobs,
+            ray=ray,
+            show_records=show_records,
+            shown=shown,
         )
     result = SweepResult(
         Path(out), [Row(cell, *outcome) for cell, outcome in zip(cells, outcomes, strict=True)]

@@ -36,22 +36,31 @@ def run(
     train: object = None,
     test: object = None,
     progress: bool = False,
+    ray: str | None = None,
 ) -> "Result":
     """Run a federation on this machine. Given the same `out` again, resume it.
 
     `config` is a TOML file, a dict of the same shape or a `Config`. `overrides` are "key=value" texts or a
     dict with dotted keys. `model` is a backbone, from inputs to features; it is copied, not changed. `train`
     and `test` are (x, y) pairs or torch data sets. Without `out`, nothing but the result is kept.
+    With `ray`, the address of a Ray cluster, the clients run on its nodes.
     """
     started = time.monotonic()
     checked = load_config(config, overrides, train=None if train is None else IN_MEMORY)
+    from secure_fcil.early_checks import check_early
+
+    check_early(checked, given_test=test is not None)
+    if ray is not None:
+        from secure_fcil.federation.cluster import check_portable
+
+        check_portable(out, (model, train, test), in_process=in_process)
     from secure_fcil.federation.engines import engine
     from secure_fcil.progress import display
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out)
         shown = stack.enter_context(display(progress))
-        parties = stack.enter_context(engine(in_process))
+        parties = stack.enter_context(engine(in_process, ray, blind=checked.privacy.encryption))
         from secure_fcil.federation.experiment import prepare
         from secure_fcil.federation.launcher import launch
 
@@ -73,6 +82,10 @@ def plan(
 ) -> "Plan":
     """What `run` would send, what would protect it, and the noise. Nothing is trained or sent."""
     checked = load_config(config, overrides, train=None if train is None else IN_MEMORY)
+    from secure_fcil.early_checks import check_early
+
+    if not checked.deployment:
+        check_early(checked, given_test=test is not None)
     from secure_fcil.deployment.agreement import designed
     from secure_fcil.federation.experiment import prepare
     from secure_fcil.federation.plan import make_plan

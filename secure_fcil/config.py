@@ -151,6 +151,7 @@ class FederationConfig(Section):
     port: int = Field(0, ge=0, le=65535)
     timeout: float | None = Field(None, gt=0, le=1e6)
     threads: int | None = Field(None, ge=1, le=1024)
+    workers: int | None = Field(None, ge=1, le=MAX_CLIENTS)
     attack_sample_bytes: int = Field(2**26, ge=0, le=2**33)
 
 

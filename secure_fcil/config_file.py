@@ -82,11 +82,15 @@ def _read(path: Path) -> dict[str, Any]:
         ) from error
 
 
+def is_path(source: object) -> bool:
+    return isinstance(source, str) and source not in ("", *_NOT_PATHS) and not source.startswith("hf:")
+
+
 def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
     data = fields.get("data")
     for key in ("train", "test") if isinstance(data, dict) else ():
         value = fields["data"].get(key)
-        if isinstance(value, str) and value and value not in _NOT_PATHS and not value.startswith("hf:"):
+        if is_path(value):
             fields["data"][key] = str((folder / os.path.expanduser(value)).resolve())  # noqa: PTH111
 
 

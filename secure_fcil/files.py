@@ -8,6 +8,8 @@ from pathlib import Path
 
 import platformdirs
 
+from secure_fcil.errors import DataError, suggest
+
 
 def cache_directory(kind: str) -> Path:
     """A folder for decoded images or features. It holds private data, so only its owner may enter."""
@@ -44,3 +46,11 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, parts: Iterable[bytes]) -> None:
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.writelines(parts)
+
+
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        beside = [file.name for file in sorted(path.parent.glob("[!.]*"))]
+        raise DataError(
+            f"{path} does not exist. {suggest(path.name, beside) if beside else 'Check the path.'}"
+        )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attacks.attackers.priors import Prior
+from secure_fcil.models.seeding import seeded
 
 Function = Callable[[Tensor], Tensor]
 
@@ -60,8 +61,7 @@ class View:
 @contextmanager
 def same_draws(x: Tensor) -> Iterator[None]:
     """A loss that draws random numbers must draw the same ones each time, or its values do not compare."""
-    with torch.random.fork_rng([x.device] if x.is_cuda else []):
-        torch.manual_seed(0)
+    with seeded(0, x.device):
         yield
 
 

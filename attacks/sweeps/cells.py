@@ -2,14 +2,15 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 from secure_fcil.config import Config
 from secure_fcil.config_file import ConfigSource, Overrides, load_config, override_pairs
-from secure_fcil.errors import ConfigError
+from secure_fcil.errors import ConfigError, SecureFcilError
 
 DFIL, EPSILON, SEED = "privacy.dfil", "privacy.epsilon", "seed"
 MAX_CELLS = 1000
@@ -30,6 +31,13 @@ class Cell:
         text = "_".join(f"{key}={'off' if value is None else value}" for key, value in values.items())
         safe = re.sub(r"[^a-z0-9_.=-]+", "-", text)[:120]
         return safe if safe == text else f"{safe}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+    @contextmanager
+    def named(self) -> Iterator[None]:
+        try:
+            yield
+        except SecureFcilError as error:
+            raise type(error)(f"In the cell {self.name}: {error}") from error
 
 
 def grid(

@@ -1,9 +1,9 @@
 """Trains and attacks the cells, side by side. A cell's own folder is all that is needed to resume it."""
 
 import queue
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,12 +13,13 @@ from attacks.options import Options
 from attacks.runs import attack_run, chosen_target
 from attacks.sweeps.cells import Cell
 from secure_fcil.config import Config
-from secure_fcil.errors import ConfigError, SecureFcilError
+from secure_fcil.errors import ConfigError
+from secure_fcil.federation.cluster import cluster
 from secure_fcil.federation.compute import cores, thread_share
 from secure_fcil.federation.experiment import prepare
 from secure_fcil.federation.processes import Events, workers
 from secure_fcil.federation.reopening import Given
-from secure_fcil.federation.run_directory import MANIFEST, open_run
+from secure_fcil.federation.run_directory import MANIFEST, check_begun, open_run
 from secure_fcil.progress import Display
 from secure_fcil.reporting.attack_result import AttackResult, Target
 from secure_fcil.reporting.result import Result
@@ -36,7 +37,6 @@ class _Work:
     options: Options
     given: Given
     show_records: bool
-    threads: int
 
     def attacked(self, cell: Cell) -> AttackResult | None:
         """The cell's attack, if it has been made with these options."""
@@ -55,11 +55,16 @@ class _Work:
                 if not self.attacked(cell):
                     self._run(cell)
 
+    def do_begun(self, cell: Cell) -> None:
+        """A cell whose ledgers exist. Starting it afresh would spend its records' budget again."""
+        with cell.named():
+            check_begun(self.folder / cell.name)
+        replace(self, cells=[cell]).do()
+
     def _run(self, cell: Cell) -> None:
         out, given = self.folder / cell.name, self.given
-        threads = {"federation.threads": cell.config.federation.threads or self.threads}
-        with _naming(cell):
-            secure_fcil.run(cell.config, out, overrides=threads, in_process=True, **given._asdict())
+        with cell.named():
+            secure_fcil.run(cell.config, out, in_process=True, **given._asdict())
             attack_run(
                 out,
                 self.target,
@@ -80,21 +85,34 @@ def run_cells(
     given: Given,
     *,
     jobs: int | None,
+    ray: str | None,
     show_records: bool,
     shown: Display,
 ) -> list[Outcome]:
-    jobs = min(jobs or cores(), len(cells))
-    folder = out.resolve() / "cells"
-    target = _checked(cells, folder, wanted, given, shown)
-    work = _Work(cells, folder, target, options, given, show_records, thread_share(jobs))
+    folder, events = out.resolve() / "cells", Events()
+    side_by_side = min(jobs or cores(), len(cells))
+    cells = [_with_threads(cell, 1 if ray else thread_share(side_by_side)) for cell in cells]
+    target = _checked(cells, folder, wanted, given, shown, begin=ray is not None)
+    work = _Work(cells, folder, target, options, given, show_records)
     left = [cell for cell in cells if not work.attacked(cell)]
     shown.say(
         f"Sweeping {len(cells)} cells, of which {len(cells) - len(left)} are done. The target is {target}."
     )
     if left:
-        events = Events()
-        with workers("sweep's", events, pool=True, preload=[__name__]) as pool:
-            pool.start(work.do, range(min(jobs, len(left))))
+        with ExitStack() as stack:
+            if ray is None:
+                pool = stack.enter_context(workers("sweep's", events, pool=True, preload=[__name__]))
+                pool.start(work.do, range(min(side_by_side, len(left))))
+            else:
+                needs = left[0].config
+                stack.enter_context(cluster(ray, "sweep's", events)).start(
+                    replace(work, cells=()).do_begun,
+                    left,
+                    folder,
+                    cpus=needs.federation.threads or 1,
+                    gpu=needs.device != "cpu",
+                    at_once=jobs,
+                )
             while events.empty():
                 left = [cell for cell in left if not work.attacked(cell)]
                 shown.advance("Cells", len(cells) - len(left), len(cells))
@@ -109,14 +127,25 @@ def run_cells(
     return [(Result.load(folder / cell.name), attack) for cell, attack in zip(cells, attacks, strict=True)]
 
 
-def _checked(cells: Sequence[Cell], folder: Path, wanted: str | None, given: Given, shown: Display) -> Target:
-    """Refuse any cell that cannot run before one does, and fill the caches that the cells share."""
+def _with_threads(cell: Cell, threads: int) -> Cell:
+    federation = cell.config.federation
+    federation = federation.model_copy(update={"threads": federation.threads or threads})
+    return replace(cell, config=cell.config.model_copy(update={"federation": federation}))
+
+
+def _checked(
+    cells: Sequence[Cell], folder: Path, wanted: str | None, given: Given, shown: Display, *, begin: bool
+) -> Target:
+    """Refuse any cell that cannot run before one does, and fill the caches that the cells share.
+
+    With `begin`, each cell's folder and ledgers are made too.
+    """
     programs, shared = [], set()
     for cell in cells:
-        with _naming(cell):
+        with cell.named():
             experiment = prepare(cell.config, **given._asdict())
             program = experiment.program
-            if (folder / cell.name / MANIFEST).exists():
+            if begin or (folder / cell.name / MANIFEST).exists():
                 with open_run(folder / cell.name, program.config, experiment.digests(), program.clients):
                     pass
         programs.append(program)
@@ -130,14 +159,6 @@ def _checked(cells: Sequence[Cell], folder: Path, wanted: str | None, given: Giv
             "a cell with `secure-fcil attack OUT/cells/CELL --target membership`."
         )
     return target
-
-
-@contextmanager
-def _naming(cell: Cell) -> Iterator[None]:
-    try:
-        yield
-    except SecureFcilError as error:
-        raise type(error)(f"In the cell {cell.name}: {error}") from error
 
 
 def _inputs_of(config: Config) -> str:

@@ -31,6 +31,9 @@ Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 ShowRecords = Annotated[
     bool, typer.Option("--show-records", help="Show records even if the data is not public.")
 ]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster: HOST:PORT or auto.")
+]
 Target = Annotated[
     str | None,
     typer.Option(
@@ -63,11 +66,14 @@ def run(
     out: Annotated[Path | None, typer.Option(help="The run's folder. Default: runs/CONFIG.")] = None,
     settings: Settings = None,
     in_process: Annotated[bool, typer.Option("--in-process", help="Use threads, not gRPC.")] = False,
+    ray: Ray = None,
     quiet: Quiet = False,
 ) -> None:
     """Run a server and clients on this machine. Run it again to resume."""
     out = out or Path("runs", config.stem)
-    result = secure_fcil.run(config, out, overrides=settings or (), in_process=in_process, progress=not quiet)
+    result = secure_fcil.run(
+        config, out, overrides=settings or (), in_process=in_process, ray=ray, progress=not quiet
+    )
     _conclude(result, out)
 
 
@@ -148,6 +154,7 @@ def sweep(
     settings: Settings = None,
     target: Target = None,
     jobs: Annotated[int | None, typer.Option(help="Cells at a time. Default: one for each core.")] = None,
+    ray: Ray = None,
     victims: Victims = None,
     auxiliary: Auxiliary = None,
     effort: Effort = None,
@@ -166,7 +173,13 @@ def sweep(
     for key, _, values in (text.partition("=") for text in vary or ()):
         varied.setdefault(key.strip(), []).extend(parse_values(values))
     out = out or Path("runs", f"{config.stem}-sweep")
-    options |= {"target": target, "jobs": jobs, "show_records": show_records, "progress": not quiet}
+    options |= {
+        "target": target,
+        "jobs": jobs,
+        "ray": ray,
+        "show_records": show_records,
+        "progress": not quiet,
+    }
     show_sweep(secure_fcil.sweep(config, out, vary=varied, overrides=settings or (), **options))
     print(f"Table: {out / 'sweep.csv'}\nReport: {out / 'report.html'}")
 

@@ -9,7 +9,8 @@ from secure_fcil.data.arrays import read_digits, read_npz
 from secure_fcil.data.folders import image_folder, is_image, visible_files
 from secure_fcil.data.idx import holds_images, idx_folder, read_idx
 from secure_fcil.data.parts import SPLIT_WORDS, Part, Source, reading, split_named
-from secure_fcil.errors import DataError, suggest
+from secure_fcil.errors import DataError
+from secure_fcil.files import check_exists
 
 DELIMITED = (".csv", ".tsv", ".txt")
 _EXPECTED = (
@@ -31,14 +32,6 @@ def open_source(name: str, config: DataConfig) -> Source:
             return _open_folder(path, config)
         check_exists(path)
     return {"train": _file_reader(path, config)}
-
-
-def check_exists(path: Path) -> None:
-    if not path.exists():
-        beside = [file.name for file in sorted(path.parent.glob("[!.]*"))]
-        raise DataError(
-            f"{path} does not exist. {suggest(path.name, beside) if beside else 'Check the path.'}"
-        )
 
 
 def _file_reader(path: Path, config: DataConfig) -> Callable[[], Part]:

@@ -19,6 +19,7 @@ from secure_fcil.deployment.site import Site
 from secure_fcil.errors import ConfigError, DataError, FederationError, PrivacyError, UnavailableError
 from secure_fcil.federation.client import Client, Member
 from secure_fcil.federation.client_store import ClientStore
+from secure_fcil.federation.commons import Commons
 from secure_fcil.federation.evaluation import evaluate
 from secure_fcil.federation.shard import Shard, spent
 from secure_fcil.methods.interface import State
@@ -134,10 +135,9 @@ class _Session:
         self.results = OwnResults.of(site, charter.run).model_copy(update=counts)
         self.results.save(site, charter.run)
         train, self._test = (design.inputs(part, "own", Display()) for part in (data.train, data.test))
-        member = Member(
-            self._name, Shard(train, data.tasks, data.fingerprints), keys, charter.run, store.path
-        )
-        self._client = Client(member, design.program, charter, store, on_task_end=self._task_ended)
+        member = Member(self._name, Shard(train, data.tasks, data.fingerprints), store.path)
+        commons = Commons(design.program, charter, keys)
+        self._client = Client(member, commons, store, on_task_end=self._task_ended)
 
     def _keep_form(self) -> None:
         """A ledger knows a record by its decoded values. In another form it would get a new budget."""

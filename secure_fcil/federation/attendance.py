@@ -38,6 +38,9 @@ class Attendance:
         rules = self._charter.rules
         return bool(rules and time.monotonic() - self._heard.get(client, self._started) > rules.silence)
 
+    def asked(self, client: str) -> bool:
+        return client in self.missing or client in self.answered
+
     def has_task(self, client: str) -> bool:
         return self.tasks.get(client, 0) > self._task
 

@@ -7,22 +7,19 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from threading import Event
-from typing import Any
 
 import numpy as np
 import torch
 
 from secure_fcil.errors import FederationError, UploadError
-from secure_fcil.federation.charter import Charter
-from secure_fcil.federation.client_store import ClientStore, open_store
-from secure_fcil.federation.program import Program
+from secure_fcil.federation.client_store import ClientStore
+from secure_fcil.federation.commons import Commons
 from secure_fcil.federation.sample import Sample
 from secure_fcil.federation.shard import Shard, Steward
 from secure_fcil.methods.interface import State
 from secure_fcil.privacy.fixed_point import Layout
 from secure_fcil.privacy.handle import Handle
-from secure_fcil.privacy.keys import FederationKey
-from secure_fcil.privacy.seal import EncryptedSeal, make_seal
+from secure_fcil.privacy.seal import EncryptedSeal
 from secure_fcil.privacy.totals import ciphertext_count, counted
 from secure_fcil.transport.codec import from_blocks, to_blocks
 from secure_fcil.transport.framing import MAX_STATE_BLOCKS
@@ -42,22 +39,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Member:
-    """All that a client holds beside the public program. `keys` are the federation's, the one in use last."""
+    """All that a client holds for itself."""
 
     name: str
     shard: Shard
-    keys: Sequence[FederationKey]
-    run: str
     store: Path
-
-    def take_part(self, link: Link, program: Program, stopped: Event | None = None) -> None:
-        """Work until the run is over. `stopped` cuts a step short."""
-        with open_store(self.store, self.run) as store:
-            charter = program.charter(self.run, self.keys[-1].id if self.keys else b"")
-            client = Client(self, program, charter, store, stopped)
-            client.join(link)
-            while not client.step(link):
-                pass
 
 
 class Client:
@@ -69,20 +55,18 @@ class Client:
     def __init__(
         self,
         member: Member,
-        program: Program,
-        charter: Charter,
+        commons: Commons,
         store: ClientStore,
         stopped: Event | None = None,
         on_task_end: Callable[[int, State, Sequence[int]], None] = lambda *_: None,
     ) -> None:
-        if program.config.privacy.encryption != bool(member.keys):
-            raise FederationError("A client needs the federation key if, and only if, encryption is on.")
-        self._member, self._program, self._charter, self._store = member, program, charter, store
+        self._member, self._commons, self._store = member, commons, store
+        self._program = program = commons.program
+        self._charter, self._seal, self._seal_of = commons.charter, commons.seal, commons.seal_of
         self._on_task_end = on_task_end
-        self._seal = make_seal(member.keys[-1] if member.keys else None, member.run, charter.seats)
         self._steward = Steward(program, member.name, member.shard, store.database, stopped)
         self._sample = Sample(program, store)
-        self._have, self._state = 0, program.initial_state()
+        self._have, self._state = 0, commons.state(0, (), b"")
 
     def join(self, link: Link) -> None:
         link.join(self._charter.join_request(self._member.name))
@@ -99,7 +83,8 @@ class Client:
             raise FederationError("The server sent more than its message announced.")
         if work.kind == KIND_CONTRIBUTE:
             header = Upload(kind=KIND_CONTRIBUTE, exchange=work.exchange, key_id=self._seal.key_id)
-            link.push(header, self._contribute(work.exchange))
+            with self._commons.lanes:
+                link.push(header, self._contribute(work.exchange))
             log.info(
                 "uploaded",
                 extra={"exchange": work.exchange, "label": self._charter.rounds[work.exchange].label},
@@ -115,18 +100,6 @@ class Client:
         link.leave(PullRequest(have=self._have))
         return True
 
-    def _seal_of(self, key_id: bytes) -> Any:
-        """What was sealed before a rotation still opens, but only the newest key ever seals."""
-        if key_id in (b"", self._seal.key_id):
-            return self._seal
-        for key in self._member.keys:
-            if key.id == key_id:
-                return EncryptedSeal(key, self._member.run, self._charter.seats)
-        raise FederationError(
-            f"The run has used the key {key_id[:16].hex()}, which this client lacks. Run `keygen` at a "
-            "client that has it, and give every site the file."
-        )
-
     def _receive_state(self, work: Work, blocks: Iterator[bytes]) -> None:
         ends = self._charter.ends
         fits = work.exchange in ends if work.kind == KIND_DONE else work.exchange < ends[-1]
@@ -136,7 +109,7 @@ class Client:
             raise self._gone_back(work.exchange)
         if work.exchange != self._have:
             sealed = islice(blocks, work.state_blocks)
-            self._state = self._program.open_state(work.exchange, sealed, self._seal_of(work.state_key))
+            self._state = self._commons.state(work.exchange, sealed, work.state_key)
             self._have = work.exchange
             if self._charter.rules and work.exchange > self._store.last("reached"):
                 self._store.keep("reached", work.exchange, [b""])

@@ -24,7 +24,7 @@ CREATE TABLE blocks (
 
 def create_store(path: Path) -> None:
     with replacing(path) as temporary, closing(sqlite3.connect(temporary)) as database:
-        database.executescript(_SCHEMA)
+        database.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF;" + _SCHEMA)
         Ledger.create(database)
         database.commit()
 

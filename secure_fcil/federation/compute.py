@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from secure_fcil.models.precision import full_precision
+from secure_fcil.models.seeding import seeded
 
 # Torch's generator belongs to the whole process, so in-process clients take turns.
 _TURN = threading.RLock()
@@ -27,10 +28,10 @@ def thread_share(side_by_side: int) -> int:
 @contextmanager
 def reproducible(*seed: object, threads: int, device: torch.device) -> Iterator[None]:
     """Seed torch from `seed` and fix its thread count, which decides the order of floating-point sums."""
-    with _TURN, torch.random.fork_rng([device] if device.type == "cuda" else []), full_precision():
+    number = int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:7])
+    with _TURN, seeded(number, device), full_precision():
         before = torch.get_num_threads()
         torch.set_num_threads(threads)
-        torch.manual_seed(int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:7]))
         try:
             yield
         finally:

@@ -1,28 +1,32 @@
-"""The two ways to run a federation on one machine. Both drive the same client loop and server loop."""
+"""Threads, processes or a Ray cluster: each drives the same client loop and server loop."""
 
 import queue
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from secure_fcil.errors import FederationError
-from secure_fcil.federation.processes import Event, Events, Workers, workers
+from secure_fcil.federation.cluster import Cluster, cluster
+from secure_fcil.federation.processes import Event, Events, Workers, allow_open_files, reporting, workers
 from secure_fcil.federation.server import Server
 from secure_fcil.federation.server_job import HOST, ServerJob
+from secure_fcil.federation.worker import results
 from secure_fcil.transport.certificates import Authority, Identity
-from secure_fcil.transport.grpc_link import GrpcLink
 from secure_fcil.transport.link import LocalLink
 
 if TYPE_CHECKING:
-    from secure_fcil.federation.client import Member
-    from secure_fcil.federation.program import Program
+    from secure_fcil.federation.crew import Crew
 
 # When the server fails, the clients report a lost connection. Its own report gets this long to arrive.
 _CAUSE_SECONDS = 1.0
+# More workers than cores cost little, and even out clients of different sizes.
+_FEWEST_WORKERS = 8
 _STOPPED = "The run was stopped."
 
 
@@ -32,10 +36,8 @@ class Engine(ABC):
         self.traffic = (0, 0)
 
     @abstractmethod
-    def start(
-        self, make_server: Callable[[], Server], program: "Program", members: Sequence["Member"]
-    ) -> str:
-        """Start the server and the clients, and say how they run."""
+    def start(self, make_server: Callable[[], Server], crew: "Crew", folder: Path) -> str:
+        """Start the server and the clients of the run in `folder`, and say how they run."""
 
     def progress(self) -> Iterator[int]:
         """The number of exchanges that are stored, as it grows, until all parties have finished."""
@@ -61,87 +63,122 @@ class Engine(ABC):
         raise event.value
 
 
-class _Processes(Engine):
-    def __init__(self, events: Events, server: Workers, clients: Workers) -> None:
+class _Dialled(Engine):
+    def __init__(self, events: Events, server: Workers) -> None:
         super().__init__(events)
-        self._server, self._clients = server, clients
+        self._server = server
 
-    def start(
-        self, make_server: Callable[[], Server], program: "Program", members: Sequence["Member"]
-    ) -> str:
+    def _listen(
+        self, make_server: Callable[[], Server], crew: "Crew", host: str
+    ) -> tuple[str, dict[str, Identity]]:
+        """The server's address, and each client's identity."""
         authority = Authority()
-        job = ServerJob(make_server, authority.server([HOST]), program.config.federation.port)
+        job = ServerJob(
+            make_server, authority.server([host]), f"{host}:{crew.program.config.federation.port}"
+        )
         self._server.start(ServerJob.run, [job])
-        address = f"{HOST}:{self._next().value}"
-        own = [(replace(m, shard=m.shard.detached()), authority.client(m.name)) for m in members]
-        self._clients.start(partial(_dial, address, program), own)
-        return f"a server process on {address} and {len(members)} client processes, over mutual TLS"
+        identities = {member.name: authority.client(member.name) for member in crew.members}
+        return f"{host}:{self._next().value}", identities
+
+    def _described(self, address: str, crew: "Crew", workers: str) -> str:
+        return f"a server process on {address} and {len(crew.members)} clients in {workers}, over mutual TLS"
 
 
-def _dial(address: str, program: "Program", own: tuple["Member", Identity]) -> None:
-    member, identity = own
-    with closing(GrpcLink(address, identity)) as link:
-        member.take_part(link, program)
+def _hands(crew: "Crew", workers: int) -> list[range]:
+    """The places of each worker's clients."""
+    clients = len(crew.members)
+    count = min(clients, crew.program.config.federation.workers or workers)
+    return [range(first, clients, count) for first in range(count)]
+
+
+class _Processes(_Dialled):
+    def __init__(self, events: Events, server: Workers, clients: Workers) -> None:
+        super().__init__(events, server)
+        self._clients = clients
+
+    def start(self, make_server: Callable[[], Server], crew: "Crew", folder: Path) -> str:
+        from secure_fcil.federation.compute import cores
+
+        address, identities = self._listen(make_server, crew, HOST)
+        members = [replace(member, shard=member.shard.detached()) for member in crew.members]
+        hands = [
+            [(members[place], identities[members[place].name]) for place in hand]
+            for hand in _hands(crew, max(_FEWEST_WORKERS, cores()))
+        ]
+        self._clients.start(partial(_dial, address, replace(crew, members=())), hands)
+        return self._described(address, crew, f"{len(hands)} processes")
+
+
+def _dial(address: str, crew: "Crew", hand: Sequence[tuple[Any, Identity]]) -> None:
+    identities = {member.name: identity for member, identity in hand}
+    replace(crew, members=[member for member, _ in hand]).dial(address, identities)
+
+
+class _Nodes(_Dialled):
+    def __init__(self, events: Events, server: Workers, nodes: Cluster, stack: ExitStack) -> None:
+        super().__init__(events, server)
+        self._nodes, self._stack = nodes, stack
+
+    def start(self, make_server: Callable[[], Server], crew: "Crew", folder: Path) -> str:
+        from secure_fcil.federation.remote import remote_crew
+
+        address, identities = self._listen(make_server, crew, self._nodes.own_host)
+        job = self._stack.enter_context(remote_crew(folder, crew.program.config, address, identities))
+        hands = _hands(crew, self._nodes.cpus)
+        # All must run at once. The half that is left over is for the clients of a node that is lost.
+        cpus = min(1, self._nodes.cpus / len(hands)) / 2
+        self._nodes.start(job, hands, folder, cpus=cpus, gpu=crew.program.config.device != "cpu")
+        return self._described(address, crew, f"{len(hands)} Ray tasks")
 
 
 class _Threads(Engine):
     def __init__(self, events: Events) -> None:
         super().__init__(events)
         self._server: Server | None = None
+        self._clients: list[Future[None]] = []
         self._threads: list[threading.Thread] = []
         self._stopped = threading.Event()
 
-    def start(
-        self, make_server: Callable[[], Server], program: "Program", members: Sequence["Member"]
-    ) -> str:
+    def start(self, make_server: Callable[[], Server], crew: "Crew", folder: Path) -> str:
         self._server = server = make_server()
-        for member in members:
-            self._spawn(
-                member.name, partial(member.take_part, LocalLink(server, member.name), program, self._stopped)
-            )
-        clients = list(self._threads)
+        self._clients = crew.start(lambda name: nullcontext(LocalLink(server, name)), self._stopped)
 
-        def serve() -> None:
+        def serve() -> list[tuple[int, int]]:
             server.run(lambda done: self._events.put(Event("server", "progress", done)))
-            self._events.put(Event("server", "done", [(server.bytes_up, server.bytes_down)]))
-            for client in clients:
-                client.join()
-            self._events.put(Event("clients", "done", None))
+            return [(server.bytes_up, server.bytes_down)]
 
-        self._spawn("server", serve)
-        return f"the server and {len(members)} clients in this process"
-
-    def _spawn(self, name: str, job: Callable[[], Any]) -> None:
-        def run() -> None:
-            try:
-                job()
-            except BaseException as error:
-                self._events.put(Event(name, "failed", error))
-
-        thread = threading.Thread(target=run, name=name, daemon=True)
-        thread.start()
-        self._threads.append(thread)
+        self._threads = [
+            reporting("server", self._events, serve),
+            reporting("clients", self._events, partial(results, self._clients)),
+        ]
+        return f"the server and {len(crew.members)} clients in this process"
 
     def close(self) -> None:
         self._stopped.set()
         if self._server:
             self._server.stop(_STOPPED)
+        wait(self._clients)
         for thread in self._threads:
             thread.join()
 
 
 @contextmanager
-def engine(in_process: bool) -> Iterator[Engine]:
-    """Processes start at once, so that they import while the caller prepares. None outlives the block."""
+def engine(in_process: bool, ray: str | None = None, *, blind: bool = True) -> Iterator[Engine]:
+    """Processes start at once, so that they import while the caller prepares. None outlives the block.
+
+    A server that is not `blind` will run the aggregate step.
+    """
     events = Events()
+    allow_open_files()
     if in_process:
         with closing(_Threads(events)) as threads:
             yield threads
         return
-    with (
-        workers("server", events, pool=False, preload=["secure_fcil.federation.server_job"]) as server,
-        workers(
-            "clients'", events, pool=True, preload=["secure_fcil.federation.client", __name__]
-        ) as clients,
-    ):
-        yield _Processes(events, server, clients)
+    needs = ["secure_fcil.federation.server_job", *([] if blind else ["secure_fcil.federation.program"])]
+    with ExitStack() as stack:
+        server = stack.enter_context(workers("server", events, pool=False, preload=needs))
+        if ray is not None:
+            yield _Nodes(events, server, stack.enter_context(cluster(ray, "clients'", events)), stack)
+        else:
+            pool = workers("clients'", events, pool=True, preload=["secure_fcil.federation.crew", __name__])
+            yield _Processes(events, server, stack.enter_context(pool))

@@ -8,6 +8,7 @@ import numpy as np
 
 from secure_fcil.federation.client import Member
 from secure_fcil.federation.client_store import open_store
+from secure_fcil.federation.crew import Crew
 from secure_fcil.federation.engines import Engine
 from secure_fcil.federation.evaluation import evaluate
 from secure_fcil.federation.experiment import Experiment
@@ -33,9 +34,8 @@ def launch(experiment: Experiment, out: Path, engine: Engine, shown: Display, st
         if directory.finished:
             shown.say("This run has already finished.")
             return Result.load(out)
-        key = directory.key()
         members = [
-            Member(name, shard, (key,) if key else (), directory.run, directory.store(name))
+            Member(name, shard, directory.store(name))
             for name, shard in zip(program.clients, shards, strict=True)
         ]
         scores = _run(experiment, directory, members, engine, shown)
@@ -54,7 +54,8 @@ def _run(
     seal = make_seal(key, directory.run, len(members))
     charter = program.charter(directory.run, seal.key_id)
     aggregate = None if key else program.aggregate_in_the_clear
-    how = engine.start(partial(Server, charter, directory.checkpoints, aggregate), program, members)
+    make_server = partial(Server, charter, directory.checkpoints, aggregate)
+    how = engine.start(make_server, Crew(program, directory.run, key, members), directory.path)
     blind = "The server adds ciphertexts and has no key." if key else "The server reads the uploads."
     shown.say(f"Running {program.config.method.name}: {how}. {blind}")
 
@@ -71,7 +72,7 @@ def _run(
                 shown.say(f"Task {task + 1} of {len(tasks)}: {accuracy} on the {classes} classes seen so far")
     for place, member in enumerate(members if program.method.personalised else ()):
         scores.personal.append({})
-        with open_store(member.store, member.run) as store:
+        with open_store(member.store, directory.run) as store:
             # Beside a global model, only the last personal one is reported.
             for task in range(len(tasks) - 1 if scores.shared else 0, len(tasks)):
                 local = from_blocks(blocks) if (blocks := store.personal_after(task)) else {}

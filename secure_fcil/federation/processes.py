@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 
 import cloudpickle
 
+from secure_fcil.config import MAX_CLIENTS
 from secure_fcil.errors import ConfigError, FederationError
 
 _MAIN = "import sys; from secure_fcil.federation.worker import main; main(*sys.argv[1:])"
@@ -35,6 +36,20 @@ class Event(NamedTuple):
 Events = queue.SimpleQueue[Event]
 
 
+def reporting(name: str, events: Events, job: Callable[[], Any]) -> threading.Thread:
+    """Run `job` on a thread, and put its result or its error among the events."""
+
+    def run() -> None:
+        try:
+            events.put(Event(name, "done", job()))
+        except BaseException as error:
+            events.put(Event(name, "failed", error))
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
 class Workers:
     """A process that is already importing while its job is being prepared."""
 
@@ -49,6 +64,21 @@ class Workers:
             for argument in arguments:
                 cloudpickle.dump(_pickled(argument), self._jobs)
             self._jobs.flush()
+
+
+def own_modules() -> dict[str, str]:
+    """The environment in which another process imports what this one does."""
+    return {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+
+
+def allow_open_files(count: int = 8 * MAX_CLIENTS) -> None:
+    """A client keeps a few files open, and many systems start at 1,024. Children inherit the new limit."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def _pickled(value: object) -> bytes:
@@ -68,7 +98,7 @@ def workers(name: str, events: Events, *, pool: bool, preload: Sequence[str] = (
         [sys.executable, "-P", "-c", _MAIN, "pool" if pool else "single", *preload],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        env={**_ENVIRONMENT, **os.environ, **own_modules()},
         # Ctrl-C reaches the parent alone, which ends the others in order.
         start_new_session=True,
     )

@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 MANIFEST, _CLIENTS, _SERVER, _KEY = "run.json", "clients", "server", "federation.key"
 # These change how a run is carried out or where its files are, but not what it is.
 _FREE = {"device", *(f"data.{key}" for key in ("train", "test", "public"))}
-_FREE |= {f"federation.{key}" for key in ("port", "timeout", "threads")}
+_FREE |= {f"federation.{key}" for key in ("port", "timeout", "threads", "workers")}
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,22 @@ def open_run(
         except OSError as error:
             raise ConfigError(f"{path} cannot be used: {error.strerror}. Choose another --out.") from error
         yield directory
+
+
+def check_begun(path: Path) -> None:
+    if not ((path / MANIFEST).exists() and (path / _CLIENTS).exists()):
+        raise PrivacyError(
+            f"{path} has lost its ledgers. They hold what the records have spent, so the run does not go "
+            "on without them. Put them back."
+        )
+
+
+def begun_run(path: Path, config: Config, digests: Mapping[str, str]) -> RunDirectory:
+    """The run that a launcher has open in `path`, for its clients on another machine."""
+    check_begun(path)
+    fix = "Give each of the cluster's nodes the same data and versions"
+    run = _run_id(path, config.model_dump(mode="json"), dict(digests), fix)
+    return RunDirectory(path, run, config.privacy.encryption)
 
 
 def _run_id(path: Path, config: dict[str, Any], digests: dict[str, str], fix: str) -> str:

@@ -53,7 +53,9 @@ class Server:
     def __init__(self, charter: Charter, checkpoints: Checkpoints, aggregate: Aggregate | None) -> None:
         self._charter, self._checkpoints, self._aggregate = charter, checkpoints, aggregate
         self.clients = charter.clients
-        self._changed = threading.Condition()
+        # The loop waits for any change, and the clients for news alone: an upload wakes no other client.
+        lock = threading.RLock()
+        self._changed, self._news = threading.Condition(lock), threading.Condition(lock)
         # Between sites, one slow line must not hold up the others.
         self._upload_slots = threading.Semaphore(charter.seats if charter.rules else CONCURRENT_UPLOADS)
         snapshot = checkpoints.latest()
@@ -82,11 +84,15 @@ class Server:
     def serving(self) -> bool:
         return not (self._failure or self._hold)
 
+    def _announce(self) -> None:
+        self._changed.notify_all()
+        self._news.notify_all()
+
     def hold(self, reason: str) -> None:
         """Do nothing, and tell callers why, until `amend`."""
         with self._changed:
             self._hold = reason
-            self._changed.notify_all()
+            self._announce()
 
     def amend(self, charter: Charter, aggregate: Aggregate | None, check: Callable[[Snapshot], None]) -> None:
         """Go on with other members, tasks or key, if `check` accepts them where the run now is."""
@@ -99,7 +105,7 @@ class Server:
             if not self._closed:
                 # Nothing of the running total has left, and clients send the same values again.
                 self._open(self._snapshot)
-            self._changed.notify_all()
+            self._announce()
 
     def run(self, on_progress: Callable[[int], None]) -> None:
         """Run to the end, reporting how many exchanges are done and stored."""
@@ -146,14 +152,14 @@ class Server:
                 self._checkpoints.save(start)
         with self._changed:
             self._snapshot = start
-            self._changed.notify_all()
+            self._announce()
             answer = self._await(lambda: self._answer)
             current, absent = self._charter.rounds[start.exchange], sorted(attendance.missing)
             traffic = {"bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
             snapshot = attendance.record(start, replace(answer, exchange=start.exchange + 1, **traffic))
             self._checkpoints.save(snapshot, current.closes_task)
             self._open(snapshot)
-            self._changed.notify_all()
+            self._announce()
         facts = {
             "contributors": len(contributors),
             "seconds": round(time.monotonic() - started, 3),
@@ -183,7 +189,7 @@ class Server:
         """End the run and every waiting call."""
         with self._changed:
             self._failure = self._failure or reason
-            self._changed.notify_all()
+            self._announce()
 
     def _check_running(self) -> None:
         if self._failure:
@@ -197,7 +203,9 @@ class Server:
             if request.dry_run:
                 self._charter.admit(client, request)
                 return
-            self._joined.discard(client)
+            if client in self._joined:
+                self._joined.remove(client)
+                self._news.notify_all()
             self._attendance.tasks.pop(client, None)
             self._charter.admit(client, request)
             self._joined.add(client)
@@ -206,6 +214,7 @@ class Server:
             if client == self._holder:
                 # It has started again, so no one is working on the total.
                 self._holder, self._lease_ends = "", 0.0
+                self._news.notify_all()
             self._changed.notify_all()
         log.info("client joined", extra={"client": client})
 
@@ -223,7 +232,7 @@ class Server:
     def pull(self, client: str, request: PullRequest) -> tuple[Work, Iterator[bytes]]:
         with self._changed:
             self._check_joined(client)
-            self._changed.wait_for(
+            self._news.wait_for(
                 lambda: not self.serving or client not in self._joined or self._work_for(client, request),
                 POLL_SECONDS,
             )
@@ -306,7 +315,7 @@ class Server:
             and self._attendance.has_task(client)
             and not self._finished
         ):
-            if upload.kind == KIND_CONTRIBUTE and client in self._charter.contributors(upload.exchange):
+            if upload.kind == KIND_CONTRIBUTE and self._attendance.asked(client):
                 return not self._closed and client in self._attendance.missing
             if upload.kind == KIND_AGGREGATE and client in self._offered_to:
                 return self._answer is None

@@ -15,12 +15,12 @@ HOST = "127.0.0.1"
 class ServerJob:
     make_server: Callable[[], Server]
     identity: Identity
-    port: int
+    address: str
 
     def run(self) -> tuple[int, int]:
         """Serve the run, and return the bytes up and down."""
         server = self.make_server()
-        with serve(server, self.identity, f"{HOST}:{self.port}", len(server.clients)) as port:
+        with serve(server, self.identity, self.address, len(server.clients)) as port:
             emit("listening", port)
             server.run(lambda done: emit("progress", done))
         return server.bytes_up, server.bytes_down

@@ -11,8 +11,8 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, ProcessPoolExecutor, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Future, ProcessPoolExecutor, wait
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -26,6 +26,13 @@ def emit(kind: str, value: Any = None) -> None:
     """Tell the parent. Only a job that runs alone may call this."""
     cloudpickle.dump((kind, value), _events)
     _events.flush()
+
+
+def results(futures: Sequence[Future[Any]]) -> list[Any]:
+    """All of them, or the first error as soon as there is one."""
+    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+        future.result()
+    return [future.result() for future in futures]
 
 
 def _call(function: bytes, argument: bytes) -> Any:
@@ -67,9 +74,7 @@ def _run(jobs: BinaryIO, side_by_side: bool) -> list[Any]:
     pool.submit(int).result()
     futures = [pool.submit(_call, function, cloudpickle.load(jobs)) for _ in range(count)]
     _exit_after(jobs.read)
-    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-        future.result()
-    return [future.result() for future in futures]
+    return results(futures)
 
 
 def main(mode: str, *preload: str) -> None:

@@ -9,11 +9,9 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from secure_fcil.config import Section
 from secure_fcil.errors import ConfigError
 from secure_fcil.methods import ridge
 from secure_fcil.methods.class_sums import (
@@ -25,9 +23,9 @@ from secure_fcil.methods.class_sums import (
 )
 from secure_fcil.methods.features import UnitFeatures
 from secure_fcil.methods.interface import Context, Exchange, Method, State, Totals
+from secure_fcil.methods.settings.analytic import MAX_WIDTH, AnalyticSettings
 from secure_fcil.privacy.releases import PrivateData, Statistic
 
-MAX_WIDTH = 8192
 _MAX_PROJECTION = 2**27
 _DEFAULT_WIDTH = 2048
 _MAX_PRIVATE_WIDTH = 1024
@@ -36,11 +34,6 @@ _CENTRING = "centring"
 _MEAN = Statistic(name="feature sum", share=0.03)
 # What is left of the shared direction. Records then spend their sensitivity on what tells them apart.
 _KEPT = 0.2
-
-
-class AnalyticSettings(Section):
-    random_features: int | None = Field(None, ge=0, le=MAX_WIDTH)
-    ridge: PositiveFloat = 0.1
 
 
 class Analytic(Method[AnalyticSettings]):

@@ -6,14 +6,12 @@ whatever the number of records, and fit 30 bits.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated
 
 import torch
-from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from secure_fcil.config import Section
 from secure_fcil.methods.interface import Context, Exchange, State, Totals
+from secure_fcil.methods.settings.training import TrainingSettings
 from secure_fcil.privacy.fixed_point import Sum
 from secure_fcil.privacy.releases import Count, PrivateData, PrivateSgd, Sgd, Training
 
@@ -23,24 +21,6 @@ COUNT = Count(share=0.01)
 _UPDATE_BOUND = 256.0
 _DIVERGED = "Training diverged: lower method.learning_rate, or check the data for extreme values."
 _SHARE = "share of records"
-
-Rate = Annotated[float, Field(ge=1e-12, le=1e6)]
-
-
-class TrainingSettings(Section):
-    """Keys that start with `dp_` apply under DP, in place of all but rounds and weight_decay."""
-
-    rounds: int = Field(5, ge=1, le=10_000)
-    epochs: PositiveInt = 2
-    batch_size: PositiveInt = 64
-    learning_rate: Rate | None = None
-    momentum: float = Field(0.9, ge=0, lt=1)
-    weight_decay: float = Field(0.0, ge=0, le=1)
-    dp_steps: int = Field(16, ge=1, le=10_000)
-    dp_sample_rate: float = Field(0.125, ge=1e-6, le=1)
-    dp_clip_norm: Rate = 4.0
-    dp_learning_rate: Rate | None = None
-    dp_momentum: float = Field(0.0, ge=0, lt=1)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from functools import cached_property
 from torch import nn
 
 from secure_fcil.methods import averaging
-from secure_fcil.methods.averaging import TrainingSettings
 from secure_fcil.methods.classifier import (
     Classifier,
     grown_head,
@@ -17,6 +16,7 @@ from secure_fcil.methods.classifier import (
     weight_shapes,
 )
 from secure_fcil.methods.interface import Exchange, Method, State, Totals
+from secure_fcil.methods.settings.training import TrainingSettings
 from secure_fcil.privacy.releases import PrivateData, Training
 
 

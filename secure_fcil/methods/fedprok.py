@@ -10,7 +10,6 @@ their counts; a translation starts from the fused prototype; its target is drawn
 from functools import cached_property
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
@@ -30,16 +29,13 @@ from secure_fcil.methods.classifier import (
     weight_shapes,
 )
 from secure_fcil.methods.interface import Exchange, Method, State, Totals
+from secure_fcil.methods.settings.training import FedProKSettings
 from secure_fcil.privacy.releases import PrivateData, Training
 
 _FUSION = "prototypes"
 _SUMS = class_sum_release(share=0.4)
 # How strongly a class prefers to borrow the spread of the new class that is most like it.
 _SHARPNESS = 20.0
-
-
-class FedProKSettings(averaging.TrainingSettings):
-    translations: int = Field(8, ge=0, le=256)
 
 
 class FedProK(Method[FedProKSettings]):

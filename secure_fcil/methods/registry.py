@@ -1,31 +1,37 @@
 """Finds a method by its name, and checks its settings."""
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from secure_fcil.config import MethodConfig, Section
 from secure_fcil.config_file import validated
 from secure_fcil.errors import ConfigError, suggest
 from secure_fcil.imports import load_object
-from secure_fcil.methods.interface import Method
+from secure_fcil.methods.settings import analytic, hr, pfedmxf, tagfed, training
 
-BUILT_IN = {
-    "analytic": "secure_fcil.methods.analytic:Analytic",
-    "fedavg": "secure_fcil.methods.fedavg:FedAvg",
-    "fedprok": "secure_fcil.methods.fedprok:FedProK",
-    "hr": "secure_fcil.methods.hr:HybridRehearsal",
-    "pfedmxf": "secure_fcil.methods.pfedmxf.method:PFedMxF",
-    "tagfed": "secure_fcil.methods.tagfed:TagFed",
+if TYPE_CHECKING:
+    from secure_fcil.methods.interface import Method
+
+BUILT_IN: dict[str, tuple[str, type[Section]]] = {
+    "analytic": ("analytic:Analytic", analytic.AnalyticSettings),
+    "fedavg": ("fedavg:FedAvg", training.TrainingSettings),
+    "fedprok": ("fedprok:FedProK", training.FedProKSettings),
+    "hr": ("hr:HybridRehearsal", hr.HrSettings),
+    "pfedmxf": ("pfedmxf.method:PFedMxF", pfedmxf.PFedMxFSettings),
+    "tagfed": ("tagfed:TagFed", tagfed.TagFedSettings),
 }
+"""Each method's class, within this package, and its `Settings`."""
 
 
-def method_class(name: str) -> type[Method[Any]]:
+def method_class(name: str) -> "type[Method[Any]]":
     if name not in BUILT_IN and ":" not in name:
         raise ConfigError(
             f"method.name = {name!r} is not a method. {suggest(name, BUILT_IN)} "
             "Your own is 'package.module:Class'."
         )
-    found = load_object(BUILT_IN.get(name, name), "method.name")
+    from secure_fcil.methods.interface import Method
+
+    found = load_object(f"{__package__}.{BUILT_IN[name][0]}" if name in BUILT_IN else name, "method.name")
     if not (isinstance(found, type) and issubclass(found, Method)):
         raise ConfigError(f"method.name = {name!r} must name a subclass of methods.interface.Method.")
     if inspect.isabstract(found):
@@ -35,14 +41,15 @@ def method_class(name: str) -> type[Method[Any]]:
 
 
 def method_settings(config: MethodConfig) -> Section:
-    return validated(method_class(config.name).Settings, config.model_extra or {}, within=("method",))
+    kind = BUILT_IN[config.name][1] if config.name in BUILT_IN else method_class(config.name).Settings
+    return validated(kind, config.model_extra or {}, within=("method",))
 
 
 def describe_methods() -> list[dict[str, Any]]:
     return [_describe(name, method_class(name)) for name in BUILT_IN]
 
 
-def _describe(name: str, method: type[Method[Any]]) -> dict[str, Any]:
+def _describe(name: str, method: "type[Method[Any]]") -> dict[str, Any]:
     return {
         "name": name,
         "summary": method.summary,

@@ -7,6 +7,7 @@ limit is 218 bits). Both halves of each complex slot hold a value, and uploads a
 import math
 import os
 import tempfile
+import threading
 import weakref
 from functools import cache
 from pathlib import Path
@@ -133,16 +134,18 @@ class Cipher:
         self._encoder = seal.CKKSEncoder(self._adder.context)
         self._encryptor = seal.Encryptor(self._adder.context, key)
         self._decryptor = seal.Decryptor(self._adder.context, key)
-        self._plain = seal.Plaintext()
+        self._plain, self._turn = seal.Plaintext(), threading.Lock()
 
     def encrypt(self, integers: np.ndarray) -> bytes:
-        self._encoder.encode(integers.view(np.complex128).tolist(), self._adder.scale, self._plain)
-        return self._adder.save(self._encryptor.encrypt_symmetric(self._plain))
+        with self._turn:
+            self._encoder.encode(integers.view(np.complex128).tolist(), self._adder.scale, self._plain)
+            return self._adder.save(self._encryptor.encrypt_symmetric(self._plain))
 
     def decrypt(self, data: bytes) -> np.ndarray:
         """Rounded at once: the CKKS error depends on the key, so it never leaves this function."""
-        self._decryptor.decrypt(self._adder.load(data), self._plain)
-        slots = self._encoder.decode_complex(self._plain)
+        with self._turn:
+            self._decryptor.decrypt(self._adder.load(data), self._plain)
+            slots = self._encoder.decode_complex(self._plain)
         values = np.fromiter(slots, np.complex128, DEGREE // 2).view(np.float64)
         integers = np.rint(values)
         if not np.abs(values - integers).max() < MAX_RESIDUAL:

@@ -9,11 +9,13 @@ from threading import Event
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.sgd import sgd
 
 from secure_fcil.data.records import Records
 from secure_fcil.errors import FederationError, PrivacyError
 from secure_fcil.models.backbones import made_up_inputs
 from secure_fcil.models.precision import full_precision
+from secure_fcil.models.seeding import seeded
 from secure_fcil.privacy.releases import (
     Count,
     Encoded,
@@ -59,6 +61,30 @@ class Witnessed:
     positions: np.ndarray
 
 
+@torch.no_grad()
+def _step(release: Training, parameters: list[nn.Parameter], velocities: dict[Tensor, Tensor]) -> None:
+    """One fused step of SGD. `torch.optim.SGD` imports the compiler, which takes seconds in each process."""
+    moved: list[Tensor] = [parameter for parameter in parameters if parameter.grad is not None]
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if release.momentum:
+        velocities.update({each: torch.zeros_like(each) for each in moved if each not in velocities})
+    sgd(
+        moved,
+        gradients,
+        [velocities.get(parameter) for parameter in moved],
+        # The fused kernel pairs values by their place in memory.
+        fused=all(each.is_floating_point() and each.is_contiguous() for each in (*moved, *gradients)),
+        lr=release.learning_rate,
+        momentum=release.momentum,
+        weight_decay=release.weight_decay,
+        dampening=0,
+        nesterov=False,
+        maximize=False,
+    )
+    for parameter in moved:
+        parameter.grad = None
+
+
 class Handle(ABC):
     """What the handles with and without DP share. See `PrivateData` for the verbs."""
 
@@ -97,9 +123,7 @@ class Handle(ABC):
         encode: Encode | None = None,
     ) -> None:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.SGD(
-            parameters, release.learning_rate, release.momentum, weight_decay=release.weight_decay
-        )
+        velocities: dict[Tensor, Tensor] = {}
         # Plain SGD carries no guarantee, so its convolutions may use a GPU's tensor cores.
         with self._releasing(release), full_precision(except_cudnn=isinstance(release, Sgd)):
             for _ in self._gradients(release, model, loss, count, encode):
@@ -107,8 +131,7 @@ class Handle(ABC):
                     penalty().backward(inputs=parameters)
                 if isinstance(release, Sgd) and release.max_gradient_norm:
                     nn.utils.clip_grad_norm_(parameters, release.max_gradient_norm, foreach=True)
-                optimizer.step()
-                optimizer.zero_grad()
+                _step(release, parameters, velocities)
 
     @abstractmethod
     def _rows(self, release: Encodings, encoder: Encode) -> Encoded: ...
@@ -134,9 +157,7 @@ class Handle(ABC):
             )
         self._unused.remove(release)
         # How far a verb advances the generator depends on the records, so the method must not see it.
-        seed = int(torch.randint(2**62, ()))
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            torch.manual_seed(seed)
+        with seeded(int(torch.randint(2**62, ())), self._device):
             yield
 
     def _batches(self, records: Records) -> Iterator[Batch]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from secure_fcil.data.records import Records
 from secure_fcil.errors import PrivacyError
+from secure_fcil.models.seeding import reseed
 from secure_fcil.privacy.dpsgd.gradient import set_private_gradient
 from secure_fcil.privacy.dpsgd.preflight import check_per_example, check_training
 from secure_fcil.privacy.handle import Batch, Encode, Handle, TaskData
@@ -101,8 +102,7 @@ class PrivateHandle(Handle):
     def _reseed(self) -> None:
         # A record's dropout mask depends on its place in the batch, which other records shift. That is
         # harmless only while the masks are secret.
-        reseed = torch.default_generator.manual_seed if self._device.type == "cpu" else torch.manual_seed
-        reseed(self._noise.seed())
+        reseed(self._noise.seed(), self._device)
 
     def _encodings(self, encode: Encode, batches: Iterable[Batch]) -> Iterable[Batch]:
         return _survivors(lambda x, _: encode(x), batches)

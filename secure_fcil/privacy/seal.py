@@ -110,10 +110,11 @@ class EncryptedSeal(StateSeal):
         self, blocks: Iterable[bytes], layout: Layout, exchange: int, contributors: int
     ) -> list[np.ndarray]:
         checks = self._check_values(layout, exchange) * contributors
-        runs = [
+        runs = (
             self._decrypt(block, checks[index]) for index, block in enumerate(counted(blocks, len(checks)))
-        ]
+        )
         total = list(_recut(runs, [piece.size for piece in layout.pieces]))
+        next(runs, None)  # Refuses blocks that are left over.
         for piece, integers in zip(layout.pieces, total, strict=True):
             piece.check(integers, contributors)
         return total

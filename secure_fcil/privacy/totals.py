@@ -87,5 +87,5 @@ class EncryptedTotal:
             self._adder.add(total, term)
 
     def finish(self) -> list[bytes]:
-        total, self._total = self._total, []
-        return [self._adder.save(ciphertext) for ciphertext in total]
+        self._total.reverse()
+        return [self._adder.save(self._total.pop()) for _ in range(len(self._total))]

@@ -9,10 +9,11 @@ import numpy as np
 from secure_fcil.config import DataConfig
 from secure_fcil.data.arrays import from_arrays, npz_batches, resized
 from secure_fcil.data.folders import is_image, visible_files
-from secure_fcil.data.formats import DELIMITED, check_exists
+from secure_fcil.data.formats import DELIMITED
 from secure_fcil.data.parts import Cells, EncodedImages, counted, reading
 from secure_fcil.data.records import BATCH_VALUES
 from secure_fcil.errors import DataError
+from secure_fcil.files import check_exists
 from secure_fcil.serving.card import Preprocessing
 
 _FAR = 100

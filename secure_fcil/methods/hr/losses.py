@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from secure_fcil.methods.hr.replay import Examples
-from secure_fcil.methods.hr.settings import HrSettings
+from secure_fcil.methods.settings.hr import HrSettings
 from secure_fcil.models.autoencoders import Autoencoder
 
 # How far a code that lies on its centroid leads a neighbour's logit.

@@ -15,9 +15,9 @@ from secure_fcil.methods.hr.centroids import aligned_weight, place
 from secure_fcil.methods.hr.losses import Nearness, Objective
 from secure_fcil.methods.hr.memory import Memory, exemplar_bytes, store
 from secure_fcil.methods.hr.replay import Examples, Past, recoded
-from secure_fcil.methods.hr.settings import HrSettings
 from secure_fcil.methods.hr.space import Space
 from secure_fcil.methods.interface import Context, Exchange, Method, State, Totals
+from secure_fcil.methods.settings.hr import HrSettings
 from secure_fcil.models.autoencoders import Autoencoder, Decoder
 from secure_fcil.privacy.fixed_point import Sum
 from secure_fcil.privacy.releases import Encodings, PrivateData, Sgd, Training

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from secure_fcil.methods.hr.settings import HrSettings
+from secure_fcil.methods.settings.hr import HrSettings
 from secure_fcil.models.autoencoders import Autoencoder
 
 _DRAWS_PER_CLASS = 32

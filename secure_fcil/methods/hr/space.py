@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from secure_fcil.methods.class_sums import ClassSums
 from secure_fcil.methods.features import UnitFeatures
-from secure_fcil.methods.hr.settings import HrSettings
 from secure_fcil.methods.interface import Context, State
+from secure_fcil.methods.settings.hr import HrSettings
 from secure_fcil.models.autoencoders import Autoencoder
 from secure_fcil.models.backbones import Backbone
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from secure_fcil.errors import ConfigError, PrivacyError
 from secure_fcil.methods.interface import Context
-from secure_fcil.methods.pfedmxf.settings import PFedMxFSettings
+from secure_fcil.methods.settings.pfedmxf import PFedMxFSettings
 
 _DEFAULT_SIZE = 4096
 

@@ -17,11 +17,11 @@ from secure_fcil.methods.pfedmxf import heads
 from secure_fcil.methods.pfedmxf.encoder import Encoder
 from secure_fcil.methods.pfedmxf.frequencies import Deal
 from secure_fcil.methods.pfedmxf.mixture import Mixture, Scorer
-from secure_fcil.methods.pfedmxf.settings import PFedMxFSettings, blocks_to_adapt
 from secure_fcil.methods.pfedmxf.training import train
 from secure_fcil.methods.ridge import GRAM
+from secure_fcil.methods.settings.pfedmxf import PFedMxFSettings
 from secure_fcil.models.backbones import Backbone
-from secure_fcil.models.blocks import LastBlocks, cut
+from secure_fcil.models.blocks import LastBlocks, cut, depth
 from secure_fcil.privacy.releases import PrivateData
 
 MAX_WIDTH = 4096
@@ -36,6 +36,9 @@ def _spectrum(task: int) -> str:
 
 def _head(task: int) -> str:
     return f"head weights {task + 1}"
+
+
+_DEFAULT_BLOCKS = 2
 
 
 class PFedMxF(Method[PFedMxFSettings]):
@@ -163,3 +166,15 @@ class PFedMxF(Method[PFedMxFSettings]):
     def _log_prior(self, task: int, local: State) -> Tensor:
         """One record is added to each class, so that none is ruled out."""
         return grown(local.get(_COUNTS, torch.zeros(0)), len(self.context.arrived(task))).log1p()
+
+
+def blocks_to_adapt(settings: Section, backbone: Backbone) -> int:
+    available, wanted = depth(backbone), getattr(settings, "blocks", None)
+    if wanted is None:
+        return min(_DEFAULT_BLOCKS, available)
+    if wanted > available:
+        raise ConfigError(
+            f"method.blocks = {wanted}, but the backbone {backbone.name} has {available} blocks that can be "
+            "adapted. Lower it or remove it. Only DINOv2 and ViT models from 'hf:' have any."
+        )
+    return wanted

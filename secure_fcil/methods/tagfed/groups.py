@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, normalize
 
 from secure_fcil.methods.interface import State
+from secure_fcil.methods.settings.tagfed import TagFedSettings
 from secure_fcil.methods.tagfed.losses import distilled, log_prior
-from secure_fcil.methods.tagfed.settings import TagFedSettings
 
 ABSENT = -1e4
 """The uploaded logit of a class that the sub-network has no output for."""

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div
 
+from secure_fcil.methods.settings.tagfed import TagFedSettings
 from secure_fcil.methods.tagfed.network import Network
-from secure_fcil.methods.tagfed.settings import TagFedSettings
 from secure_fcil.privacy.dfil import trace_penalty
 
 _PROBED_RECORDS = 8

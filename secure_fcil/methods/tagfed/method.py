@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from secure_fcil.errors import ConfigError
 from secure_fcil.methods.features import one_hot
 from secure_fcil.methods.interface import Context, Exchange, Method, State, Totals, entries
+from secure_fcil.methods.settings.tagfed import TagFedSettings
 from secure_fcil.methods.tagfed import groups
 from secure_fcil.methods.tagfed.losses import ClientLoss, log_prior
 from secure_fcil.methods.tagfed.network import Blueprint, Network
 from secure_fcil.methods.tagfed.prediction import PersonalModel, TaskModel
-from secure_fcil.methods.tagfed.settings import TagFedSettings
 from secure_fcil.methods.tagfed.tracing import SubNetwork, Trainee
 from secure_fcil.privacy.releases import Encodings, PrivateData, Sgd, Statistic
 from secure_fcil.privacy.rows import Rows

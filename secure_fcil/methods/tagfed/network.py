@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from secure_fcil.methods.interface import Context, State
-from secure_fcil.methods.tagfed.settings import TagFedSettings
+from secure_fcil.methods.settings.tagfed import TagFedSettings
 from secure_fcil.models.backbones import made_up_inputs
 from secure_fcil.models.networks import mlp
 

@@ -1,12 +1,10 @@
 """HR's keys under [method]."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from secure_fcil.methods.averaging import TrainingSettings
-
-Weight = Annotated[float, Field(ge=0, le=1e6)]
+from secure_fcil.methods.settings.training import TrainingSettings, Weight
 
 
 class HrSettings(TrainingSettings):

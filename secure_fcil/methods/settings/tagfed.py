@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from secure_fcil.config import Section
-from secure_fcil.methods.averaging import Rate
+from secure_fcil.methods.settings.training import Rate
 
 
 class TagFedSettings(Section):

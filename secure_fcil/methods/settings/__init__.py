@@ -1,0 +1,1 @@
+"""The built-in methods' keys. Nothing here imports torch, so that a wrong key is refused at once."""
