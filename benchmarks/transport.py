@@ -7,13 +7,11 @@ through `secure_fcil.run` with encryption off: it has mutual TLS and writes a ch
 
 import argparse
 import json
-import os
 import socket
 import statistics
 import subprocess
 import tempfile
 import time
-import venv
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -22,18 +20,17 @@ import psutil
 import torch
 from torch import nn
 
+from benchmarks.peers.environments import FLOWER, environment, peer_python
 from secure_fcil.config import Section
 from secure_fcil.config_file import load_config
 from secure_fcil.federation.engines import engine
 from secure_fcil.federation.experiment import prepare
 from secure_fcil.federation.launcher import launch
-from secure_fcil.files import cache_directory
 from secure_fcil.methods import averaging
 from secure_fcil.methods.interface import Exchange, Method, State, Totals
 from secure_fcil.privacy.releases import PrivateData, Sgd
 from secure_fcil.progress import Display
 
-FLOWER = "flwr==1.42.0"
 HOST = "127.0.0.1"
 WARM_UP = 2
 
@@ -102,35 +99,24 @@ def ours(options: argparse.Namespace) -> tuple[list[float], int]:
     }
     data = np.zeros((2 * options.clients, 2), np.float32), np.arange(2 * options.clients) % 2
     experiment, watch = prepare(load_config(fields, train="made up"), train=data, test=data), Watch()
-    with tempfile.TemporaryDirectory() as out, engine(in_process=False) as parties:
+    with tempfile.TemporaryDirectory() as out, engine(in_process=False, blind=False) as parties:
         launch(experiment, Path(out), parties, watch, time.monotonic())
     return watch.ends[1:], watch.peak_kib
-
-
-def flower_python() -> Path:
-    """Flower's pins conflict with ours, so it gets an environment of its own, made once."""
-    folder = cache_directory("benchmarks") / FLOWER.replace("==", "-")
-    python = folder / "bin" / "python"
-    if not (folder / "bin" / "flwr").exists():
-        venv.create(folder, with_pip=True, clear=True)
-        subprocess.run([python, "-m", "pip", "install", "-qq", FLOWER], check=True)
-    return python
 
 
 def flower(options: argparse.Namespace) -> tuple[list[float], int]:
     with socket.create_server((HOST, 0)) as free:
         port = free.getsockname()[1]
-    environment = os.environ | {"FLWR_TELEMETRY_ENABLED": "0", "no_proxy": HOST}
+    python = peer_python(FLOWER)
+    variables = environment(python) | {"no_proxy": HOST}
     sizes = map(str, (options.values, options.layers, options.clients, options.rounds))
-    command = [flower_python(), "-P", Path(__file__).with_name("flower_peer.py")]
+    command = [python, "-m", "benchmarks.peers.flower_rounds"]
 
     with ExitStack() as stack:
 
         def start(*arguments: str) -> subprocess.Popen:
             streams = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            process = stack.enter_context(
-                subprocess.Popen([*command, *arguments], env=environment, **streams)
-            )
+            process = stack.enter_context(subprocess.Popen([*command, *arguments], env=variables, **streams))
             stack.callback(process.kill)
             return process
 

@@ -1,6 +1,6 @@
 """Flower's side of `benchmarks.transport`. It runs in Flower's own environment, without TLS.
 
-Usage: flower_peer.py server|client ADDRESS VALUES LAYERS CLIENTS ROUNDS
+Usage: flower_rounds.py server|client ADDRESS VALUES LAYERS CLIENTS ROUNDS
 """
 
 import json

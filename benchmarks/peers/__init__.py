@@ -1,0 +1,1 @@
+"""Other projects' sides of the benchmarks. Each runs in an environment of its own."""
