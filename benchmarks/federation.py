@@ -1,4 +1,4 @@
-"""A whole FedAvg job here and in Flower, from the command to the scored model: `python -m benchmarks.federation`.
+"""A FedAvg job here and in Flower, from command to scored model: `python -m benchmarks.federation`.
 
 Both train the same MLP from the same weights on the same shares of Fashion-MNIST, with the same batch size,
 number of steps and fused SGD, one thread to a client. Ours is `secure-fcil run`, with mutual TLS, a

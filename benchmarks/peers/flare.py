@@ -5,6 +5,7 @@ provisioning builds. They are called as its runtime calls them, without the runt
 """
 
 import json
+import logging
 import sys
 import time
 
@@ -57,4 +58,5 @@ def one_round(updates: np.ndarray) -> dict[str, float]:
 
 
 if __name__ == "__main__":
+    logging.disable()  # Without the runtime, each event is logged as an error.
     print(json.dumps(one_round(np.load(sys.argv[1]))))

@@ -12,7 +12,8 @@ import sys
 import time
 from pathlib import Path
 
-ADDRESS, CONTROL_PORT = "127.0.0.1:9092", 8000
+HOST, PORT = "127.0.0.1", 8000
+ADDRESS = f"{HOST}:{PORT}"
 LIMIT = {"grpc_max_message_length": 2**31 - 1}
 FOLDER = Path(os.environ["JOB"])
 CLIENTS = json.loads((FOLDER / "job.json").read_text())["clients"]
@@ -32,12 +33,13 @@ clientapp = "flower_app:client"
 """
 
 
-def await_port(port: int) -> None:
-    while True:
+def await_server() -> None:
+    for _ in range(6000):
         with socket.socket() as probe:
-            if not probe.connect_ex(("127.0.0.1", port)):
+            if not probe.connect_ex((HOST, PORT)):
                 return
         time.sleep(0.02)
+    sys.exit("Flower's server did not start.")
 
 
 def start_server() -> None:
@@ -77,7 +79,7 @@ def start_client(place: str) -> None:
             trained, count = app.train(int(place), weights)
             return [value.numpy() for value in trained.values()], count, {}
 
-    await_port(9092)
+    await_server()
     flwr.client.start_client(server_address=ADDRESS, client=Client().to_client(), insecure=True, **LIMIT)
 
 
@@ -96,15 +98,14 @@ def deployment() -> None:
         folder.mkdir(exist_ok=True)
     shutil.copy(Path(__file__).with_name("flower_app.py"), project)
     (project / "pyproject.toml").write_text(_PROJECT)
-    link = f'[superlink]\ndefault = "own"\n[superlink.own]\naddress = "127.0.0.1:{CONTROL_PORT}"\ninsecure = true\n'
+    link = f'[superlink]\ndefault = "own"\n[superlink.own]\naddress = "{ADDRESS}"\ninsecure = true\n'
     (home / "config.toml").write_text(link)
     os.environ["FLWR_HOME"] = str(home)
     subprocess.Popen(["flower-superlink", "--insecure", "--disable-runtime-dependency-installation"])
-    await_port(9092)
+    await_server()
     for client in range(CLIENTS):
         own = ["--port", str(9100 + client), "--node-config", f"partition-id={client}"]
         subprocess.Popen(["flower-supernode", "--insecure", "--superlink", ADDRESS, *own])
-    await_port(CONTROL_PORT)
     subprocess.run(["flwr", "run", project, "own", "--stream"], check=True)
 
 

@@ -63,7 +63,7 @@ class Cluster:
         # Each GPU takes its share of the tasks that the CPUs have room for.
         gpus = 1 / math.ceil(self.cpus / cpus / self._resources["GPU"]) if gpu else 0
         marker = self._stack.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".cluster."))
-        task = self._ray.remote(_call).options(
+        task = self._ray.remote(call_on_node).options(
             num_cpus=cpus,
             num_gpus=gpus,
             max_retries=RETRIES,
@@ -100,7 +100,7 @@ class Cluster:
             self._ray.cancel(task, force=True)
 
 
-def _call(function: Callable[[Any], None], marker: Path, argument: Any) -> SecureFcilError | None:
+def call_on_node(function: Callable[[Any], None], marker: Path, argument: Any) -> SecureFcilError | None:
     """A user's mistake is returned, so that it reaches them as it is and is not tried again."""
     try:
         if not marker.exists():
