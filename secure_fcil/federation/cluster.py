@@ -129,6 +129,8 @@ def cluster(address: str, name: str, events: Events) -> Iterator[Cluster]:
                     # Ray itself would go on trying for minutes.
                     socket.create_connection(host_and_port(address), _DIAL_SECONDS).close()
                 ray.init(address, logging_level="ERROR")
+            except ray.exceptions.AuthenticationError as error:
+                raise ConfigError(f"The Ray cluster at {address} wants its token. {error}") from error
             except (OSError, ValueError) as error:
                 raise ConfigError(
                     f"--ray {address} reaches no Ray cluster ({error}). Run this on one of its nodes, with "

@@ -1,7 +1,9 @@
+import secrets
 import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -19,8 +21,10 @@ def test_runs_and_sweeps_on_two_nodes_with_killed_tasks_and_lost_ledgers(tmp_pat
     if not shutil.which("unshare") or subprocess.run([*APART, "true"], capture_output=True).returncode:
         pytest.skip("This machine does not let the tests make network namespaces.")
     command = [*APART, sys.executable, "-m", "tests.federation.ray_cluster", tmp_path]
-    variables = environment(Path(sys.executable))
-    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=400)
+    variables = environment(Path(sys.executable)) | {"RAY_AUTH_TOKEN": secrets.token_hex()}
+    # The paths of Ray's sockets must be short.
+    with tempfile.TemporaryDirectory() as variables["RAY_TMPDIR"]:
+        done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith("a cell without its ledgers fails\n")
 
