@@ -50,6 +50,9 @@ class _Replay:
     def rows(self, release: Encodings, encoder: Function) -> Encoded:
         return Encoded(encoder(self._input).detach().cpu()[:0], self.label.cpu()[:0], 0.0)
 
+    def retain(self, kept: Tensor, values: Tensor | None = None) -> None:
+        pass
+
     def count(self, release: Count) -> float:
         return 1.0
 
@@ -72,6 +75,7 @@ class _Replay:
         count: float,
         penalty: Callable[[], Tensor] | None = None,
         encode: Function | None = None,
+        after_step: Callable[[], None] | None = None,
     ) -> None:
         weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
         starts, marks = [weight.clone() for weight in weights], list(map(torch.randn_like, weights))
@@ -100,9 +104,12 @@ def descended(
         weight.data.copy_(start)
         mark = mark.flatten().cpu()
         for marked, real in parts:
-            if len(marked) == len(mark) > 1 and cosine_similarity(marked, mark, 0).abs() > 0.9999:
+            if len(marked) != len(mark) or marked.count_nonzero() < 2:
+                continue
+            # A method may send only some of a weight's values.
+            if cosine_similarity(marked, sent := mark * (marked != 0), 0).abs() > 0.9999:
                 weights.append(weight)
-                changes.append(real * (mark @ mark) / (marked @ mark))
+                changes.append(real * (sent @ sent) / (marked @ sent))
                 break
     if not weights:
         name = run.experiment.program.config.method.name

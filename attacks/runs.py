@@ -9,7 +9,7 @@ from attacks.findings import result_of
 from attacks.finished import FinishedRun, finished_run, nothing_kept
 from attacks.options import Options
 from attacks.sites import finished_site
-from attacks.targets import encodings, gradients, membership, prototypes, sums
+from attacks.targets import encodings, gradients, membership, prototypes, proxy, sums
 from attacks.verdicts import doubted
 from secure_fcil.deployment.site import Site
 from secure_fcil.errors import ConfigError, suggest
@@ -25,12 +25,13 @@ from secure_fcil.reporting.attack_result import TARGETS, AttackResult, Target
 def exchanges_by_target(program: Program) -> dict[Target, list[int]]:
     """The targets that a run has, the one that concerns single records most directly first."""
     encoded = exchanges_that_read(program, Encodings)
+    proxied = proxy.exchanges(program)
     statistics = exchanges_that_read(program, Statistic)
     found: dict[Target, list[int]] = {
-        "features": [index for index in encoded if program.exchanges[index].sends_rows],
+        "features": [i for i in encoded if program.exchanges[i].sends_rows and i not in proxied],
         "latents": [index for index in encoded if not program.exchanges[index].sends_rows],
         "prototypes": [index for index in statistics if class_sums.NAME in program.exchanges[index].uploads],
-        "gradients": update_exchange(program),
+        "gradients": update_exchange(program) + proxied,
         "membership": list(range(len(program.exchanges))),
     }
     return {target: exchanges for target, exchanges in found.items() if exchanges}
@@ -94,10 +95,13 @@ def _attack(
         return membership.attack_run(run, options, shown)
     if target in ("latents", "features"):
         return encodings.attack_run(run, exchanges, options, own, shown)
+    proxied = [index for index in proxy.exchanges(run.experiment.program) if index in exchanges]
+    exchanges = [index for index in exchanges if index not in proxied]
     if not (views := sums.readable(run, exchanges, own=one_client)):
         raise nothing_kept(target)
     attack_view = prototypes.attack_view if target == "prototypes" else gradients.attack_view
     findings = [attack_view(run, view, found, options, shown) for view, found in views.items()]
     if gap := run.gaps(run.clients, exchanges):
         findings = [doubted(found, gap) for found in findings]
+    findings += [proxy.attack_run(run, proxied, options, shown)] if proxied else []
     return {"findings": findings, "notes": [sums.CIPHERTEXT] if run.encrypted else []}

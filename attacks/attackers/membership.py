@@ -67,12 +67,8 @@ class Watcher:
     ) -> None:
         self._data, self._evidence, self._sends_rows = data, evidence, sends_rows
         self._chosen, self._fresh, self._x, self._y = chosen, fresh, x, evidence.labels[chosen].to(x.device)
-        self.client, self.dfil, self.count, self.noise_std = (
-            data.client,
-            data.dfil,
-            data.count,
-            data.noise_std,
-        )
+        self.client, self.dfil = data.client, data.dfil
+        self.count, self.noise_std, self.retain = data.count, data.noise_std, data.retain
 
     def rows(self, release: Encodings, encoder: Function) -> Encoded:
         encoded = self._data.rows(release, encoder)
@@ -83,13 +79,15 @@ class Watcher:
 
     def sum(self, release: Statistic, factors: Factors) -> Tensor:
         released, own = self._data.sum(release, factors), self._fresh | (not release.once)
-        if not self._sends_rows and own.any():
+        for part in (
+            () if self._sends_rows or not own.any() else own.nonzero()[:, 0].split(release.batch_size)
+        ):
             with torch.no_grad():
-                pair = factors(self._x[own], self._y[own])
+                pair = factors(self._x[part], self._y[part])
             if noise_std := self.noise_std(release):
                 pair = clip_factors(*pair, clip_norm=release.clip_norm)
             left, right = (part.double().cpu() for part in pair)
-            self._evidence.add_statistic(self._chosen[own], left, right, released, noise_std)
+            self._evidence.add_statistic(self._chosen[part], left, right, released, noise_std)
         return released
 
     def fit(self, release: Training, model: nn.Module, loss: Loss, **options: Any) -> None:
@@ -99,7 +97,7 @@ class Watcher:
 
         def losses() -> Tensor:
             with torch.no_grad(), same_draws(self._x):
-                return loss(encode(self._x), self._y)
+                return loss(encode(self._x), self._y).detach()
 
         before = losses()
         self._data.fit(release, model, loss, **options)

@@ -59,4 +59,4 @@ def _members(run: FinishedRun, client: str, index: int) -> np.ndarray:
     exchange, hand = run.experiment.program.exchanges[index], run.hand(client)
     once = any(getattr(release, "once", False) for release in exchange.reads)
     earlier = np.concatenate([hand[0][:0], *hand[: exchange.task * once]])
-    return np.setdiff1d(hand[exchange.task], earlier)
+    return np.setdiff1d(np.concatenate(hand[exchange.tasks_read]), earlier)

@@ -146,9 +146,9 @@ class Client:
         except UploadError:
             store.commit()  # That an upload was refused shows, so its charge stands.
             raise
-        places = torch.from_numpy(self._member.shard.tasks[program.exchanges[index].task])
+        places = torch.from_numpy(self._member.shard.positions(program.exchanges[index]))
         if seen := data.witnessed:
-            self._sample.keep_encodings(index, seen, places[seen.positions])
+            self._sample.keep_encodings(index, seen, places[seen.positions], uploads)
         else:
             self._sample.keep_sums(index, state, before, uploads, len(places))
         if (local or before) and (after := to_blocks(local)) != before:

@@ -22,7 +22,7 @@ def fitted(
     encodes = any(isinstance(release, Encodings) for exchange in exchanges for release in exchange.reads)
     if privacy.epsilon is not None and (with_rows or encodes or "dp" not in method.protections):
         raise PrivacyError(
-            f"{name} releases values that DP cannot cover, such as one for each record. Set "
+            f"DP cannot cover {name}, because {method.refusal('dp')}. Set "
             'privacy.epsilon = "off", or choose a method for which `secure-fcil methods` lists dp.'
         )
     if privacy.uses_dfil and not encodes:
@@ -39,10 +39,11 @@ def fitted(
         return config
     if len(with_rows) == len(exchanges):
         return config.model_copy(update={"privacy": privacy.model_copy(update={"encryption": False})})
-    if with_rows or "encryption" not in method.protections:
-        summed = next(exchange for exchange in exchanges if not exchange.sends_rows)
+    if not all(exchange.summed for exchange in exchanges) or "encryption" not in method.protections:
+        summed = next((exchange for exchange in exchanges if exchange.summed), exchanges[0])
         raise PrivacyError(
-            f"The server must run {name}'s aggregate step itself, so it would read the sums of "
-            f"{summed.name!r}. Set privacy.encryption = false or, for a table, declare [data.scale]."
+            f"Encryption cannot cover {name}, because {method.refusal('encryption')}. So the server would "
+            f"read the sums of {summed.name!r}. Set privacy.encryption = false"
+            + (" or declare [data.scale]." if all(each.sends_rows for each in method.plan(0)) else ".")
         )
     return config

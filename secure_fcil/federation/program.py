@@ -25,7 +25,7 @@ from secure_fcil.privacy.calibration import Budget, Life, calibrate
 from secure_fcil.privacy.fisher_ledger import FisherBudget
 from secure_fcil.privacy.fixed_point import Layout, Sum
 from secure_fcil.privacy.releases import Encodings, Statistic
-from secure_fcil.privacy.rows import Rows, RowsLayout
+from secure_fcil.privacy.rows import Each, EachLayout, RowsLayout
 from secure_fcil.privacy.seal import PlainSeal, Seal
 from secure_fcil.transport.codec import from_blocks, to_blocks
 
@@ -72,13 +72,19 @@ class Program:
         )
 
     def _layout(self, exchange: Exchange) -> Layout | RowsLayout:
-        sums = {name: upload for name, upload in exchange.uploads.items() if isinstance(upload, Sum)}
-        rows = {name: upload for name, upload in exchange.uploads.items() if isinstance(upload, Rows)}
-        if sums and rows:
-            raise ConfigError(f"The exchange {exchange.name!r} mixes sums and rows. Plan one for each.")
-        if rows:
-            return RowsLayout(rows, self.context.max_records)
-        return Layout(sums, ckks.digit_bits(self.context.clients))
+        uploads: Mapping[str, Any] = exchange.uploads
+        kinds = set(map(type, uploads.values()))
+        if len(kinds) > 1:
+            raise ConfigError(
+                f"The exchange {exchange.name!r} mixes sums and rows. Plan one for each kind of upload."
+            )
+        if kinds == {Sum}:
+            return Layout(dict(uploads), ckks.digit_bits(self.context.clients))
+        return (
+            EachLayout(dict(uploads), 1)
+            if kinds == {Each}
+            else RowsLayout(dict(uploads), self.context.max_records)
+        )
 
     @cached_property
     def encodings_in_a_life(self) -> int:
@@ -106,8 +112,9 @@ class Program:
                     release
                     for exchange in taken
                     for release in exchange.reads
-                    if exchange.task
-                    in (tasks[:1] if isinstance(release, Statistic | Encodings) and release.once else tasks)
+                    if exchange.reaches(
+                        tasks, once=isinstance(release, Statistic | Encodings) and release.once
+                    )
                 )
 
     def charter(self, run: str, key_id: bytes) -> Charter:

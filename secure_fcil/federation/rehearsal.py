@@ -38,7 +38,7 @@ def run_alone(
                 uploads = program.steps(index).client_step(program.exchanges[index], state, data, local)
             uploads = {name: value.detach().cpu() for name, value in uploads.items()}
             sums = {name: value.to(torch.float64) for name, value in uploads.items()}
-            rows = {data.client: uploads} if program.exchanges[index].sends_rows else {}
+            rows = {} if program.exchanges[index].summed else {data.client: uploads}
             state = program.next_state(index, state, sums.__getitem__, rows)
             yield index, state, local
 

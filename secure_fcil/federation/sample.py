@@ -12,6 +12,7 @@ from secure_fcil.errors import PrivacyError
 from secure_fcil.federation.client_store import ClientStore
 from secure_fcil.federation.program import Program
 from secure_fcil.methods.interface import State
+from secure_fcil.methods.proxy import GRADIENTS
 from secure_fcil.models.backbones import made_up_inputs
 from secure_fcil.privacy.handle import Witnessed
 from secure_fcil.privacy.keys import FederationKey
@@ -38,7 +39,8 @@ def exchanges_that_read(program: Program, kind: type | object) -> list[int]:
 
 def update_exchange(program: Program) -> list[int]:
     """The one round whose update is kept, if any. In the first, a head of zeros may pass no gradient down."""
-    return exchanges_that_read(program, Training)[:2][-1:]
+    trained = exchanges_that_read(program, Training)
+    return [i for i in trained if any(u.size > 1 for u in program.exchanges[i].uploads.values())][:2][-1:]
 
 
 def probe(encoder: nn.Module, program: Program) -> Tensor:
@@ -74,7 +76,7 @@ class Sample:
                 if self._keep(index, prefixed("state", state) | prefixed("upload", kept)):
                     return
 
-    def keep_encodings(self, index: int, seen: Witnessed, places: Tensor) -> None:
+    def keep_encodings(self, index: int, seen: Witnessed, places: Tensor, uploads: State) -> None:
         """Every release of the records that are in the sample, and of some that were never released before.
 
         `places` are those of the encoded records in the client's data.
@@ -97,6 +99,8 @@ class Sample:
             "tracked": tracked,
             "released": torch.cat([released, places]).unique(),
         }
+        if GRADIENTS in uploads:
+            specimen[GRADIENTS] = uploads[GRADIENTS][kept]
         if isinstance(seen.encoder, nn.Module):
             specimen |= prefixed("encoder", self._own_weights(seen.encoder))
             specimen["probe"] = probe(seen.encoder, self._program)

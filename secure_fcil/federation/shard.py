@@ -10,7 +10,7 @@ from torch import Tensor
 from secure_fcil.data.records import Records
 from secure_fcil.federation.program import Program
 from secure_fcil.federation.scaling import standardiser
-from secure_fcil.methods.interface import State
+from secure_fcil.methods.interface import Exchange, State
 from secure_fcil.privacy.exact_handle import ExactHandle
 from secure_fcil.privacy.fisher_ledger import FisherLedger
 from secure_fcil.privacy.handle import Handle, TaskData
@@ -26,6 +26,10 @@ class Shard:
     records: Records
     tasks: list[np.ndarray]
     fingerprints: list[bytes]
+
+    def positions(self, exchange: Exchange) -> np.ndarray:
+        own = self.tasks[exchange.tasks_read]
+        return np.unique(np.concatenate(own)) if exchange.cumulative else own[0]
 
     def detached(self) -> "Shard":
         return replace(self, records=self.records.detached())
@@ -57,13 +61,13 @@ class Steward:
             positions = np.arange(len(shard.records))
             records = replace(shard.records, transform=Tensor.double)
         else:
-            positions = shard.tasks[exchange.task]
+            positions = shard.positions(exchange)
             records = replace(shard.records.subset(positions), transform=standardiser(state))
         earlier = np.zeros(len(shard.records), dtype=bool)
         for task in shard.tasks[: exchange.task]:
             earlier[task] = True
         ids = [self._ids[position] for position in positions] if self.adds_noise else []
-        classes = context.curriculum.tasks[exchange.task]
+        classes = tuple(sorted(set().union(*context.curriculum.tasks[exchange.tasks_read])))
         data = TaskData(
             records, ~earlier[positions], ids, context.input_shape, classes, self._place, self._stopped
         )

@@ -13,14 +13,16 @@ from torch import Tensor
 from secure_fcil.methods.interface import Context, Exchange, State, Totals
 from secure_fcil.methods.settings.training import TrainingSettings
 from secure_fcil.privacy.fixed_point import Sum
-from secure_fcil.privacy.releases import Count, PrivateData, PrivateSgd, Sgd, Training
+from secure_fcil.privacy.releases import Count, PrivateData, PrivateSgd, Release, Sgd, Training
 
 CENSUS = "census"
 COUNT = Count(share=0.01)
 
 _UPDATE_BOUND = 256.0
 _DIVERGED = "Training diverged: lower method.learning_rate, or check the data for extreme values."
-_SHARE = "share of records"
+SHARE = "share of records"
+EXTRA = "also: "
+"""Starts the name of a round's upload that is no weight."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,15 @@ def training(name: str, settings: TrainingSettings, pace: Pace, context: Context
     )
 
 
+def silent(name: str, task: int, *reads: Release) -> Exchange:
+    """An exchange for its effect on the clients' own state. Their step returns `done()`."""
+    return Exchange(name, task, {"done": Sum((), 2.0)}, reads)
+
+
+def done() -> State:
+    return {"done": torch.ones(())}
+
+
 def census(context: Context, task: int) -> Exchange:
     return Exchange(CENSUS, task, {"records": context.record_sum()}, (COUNT,))
 
@@ -76,23 +87,27 @@ def count_records(data: PrivateData, local: State) -> State:
 
 def rounds(task: int, shapes: Mapping[str, tuple[int, ...]], release: Training, count: int) -> list[Exchange]:
     uploads = {name: Sum(shape, _UPDATE_BOUND, hint=_DIVERGED) for name, shape in shapes.items()}
-    uploads[_SHARE] = Sum((), 2.0)
+    uploads[SHARE] = Sum((), 2.0)
     return [
         Exchange(f"{release.name}, round {number}", task, uploads, (release,), sampled=True)
         for number in range(1, count + 1)
     ]
 
 
+def own_share(state: State, local: State) -> float:
+    return min(1.0, float(local["records"]) / max(float(state["records"]), 1.0))
+
+
 def weighted_update(exchange: Exchange, state: State, trained: Mapping[str, Tensor], local: State) -> State:
     """A round's upload: how the `trained` weights differ from the state."""
-    share = min(1.0, float(local["records"]) / max(float(state["records"]), 1.0))
+    share = own_share(state, local)
     update = {name: (trained[name].cpu() - state[name]).mul_(share) for name in _weights(exchange)}
-    return update | {_SHARE: torch.tensor(share, dtype=torch.float64)}
+    return update | {SHARE: torch.tensor(share, dtype=torch.float64)}
 
 
 def averaged(exchange: Exchange, state: State, totals: Totals) -> State:
     """The weights after a round. If none of its clients had records, they stay."""
-    share = float(totals[_SHARE])
+    share = float(totals[SHARE])
     if share == 0:
         return {}
     return {
@@ -102,4 +117,4 @@ def averaged(exchange: Exchange, state: State, totals: Totals) -> State:
 
 
 def _weights(exchange: Exchange) -> list[str]:
-    return [name for name in exchange.uploads if name != _SHARE]
+    return [name for name in exchange.uploads if name != SHARE and not name.startswith(EXTRA)]

@@ -1,5 +1,7 @@
 """A linear head that grows with the classes, over unit features, and its place in the state."""
 
+from collections.abc import Callable, Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -38,22 +40,22 @@ def trained_weights(context: Context, module: nn.Module) -> State:
     return {name: value.cpu() for name, value in module.state_dict().items() if name in trained}
 
 
-def initial_weights(context: Context) -> State:
-    """A head without rows, and whatever of the backbone training can change."""
-    features = UnitFeatures(context)
-    backbone = {f"features.{name}": value for name, value in trained_weights(context, features).items()}
-    return backbone | {"head.weight": torch.zeros(0, features.width), "head.bias": torch.zeros(0)}
+def initial_weights(context: Context, model: nn.Module | None = None) -> State:
+    """What training can change of `model`, or of a plain classifier. Entries named head have no rows yet."""
+    weights = trained_weights(context, Classifier(context, 0, {}) if model is None else model)
+    return {name: value[:0].clone() if name.startswith("head") else value for name, value in weights.items()}
 
 
 def grown_head(context: Context, task: int, state: State) -> State:
     """The head with a row of zeros for each class that `task` brings."""
-    return {name: grown(state[name], len(context.arrived(task))) for name in ("head.weight", "head.bias")}
+    classes = len(context.arrived(task))
+    return {name: grown(value, classes) for name, value in state.items() if name.startswith("head")}
 
 
 def weight_shapes(initial: State, classes: int) -> dict[str, tuple[int, ...]]:
     """The shapes that `initial_weights` have once the head has `classes` rows."""
     return {
-        name: (classes, *value.shape[1:]) if name.startswith("head.") else tuple(value.shape)
+        name: (classes, *value.shape[1:]) if name.startswith("head") else tuple(value.shape)
         for name, value in initial.items()
     }
 
@@ -71,3 +73,29 @@ def train_classifier(
         count=float(local["records"]),
     )
     return weighted_update(exchange, state, model.state_dict(), local)
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def holding(model: nn.Module, free: Mapping[str, Tensor]) -> Callable[[], None]:
+    """An `after_step` that puts back each named weight's values where its mask in `free` is false."""
+    weights = model.state_dict()
+    held = [
+        (weights[name], mask.to(weights[name].device), weights[name].clone()) for name, mask in free.items()
+    ]
+
+    def put_back() -> None:
+        for weight, mask, start in held:
+            torch.where(mask, weight, start, out=weight)
+
+    return put_back
+
+
+def largest(values: Tensor, among: Tensor, share: float) -> Tensor:
+    """A mask of the `share` of the values in the mask `among` that are largest in size."""
+    order = values.abs().masked_fill(~among, -1).flatten().argsort(descending=True, stable=True)
+    mask = torch.zeros(values.numel(), dtype=torch.bool, device=values.device)
+    mask[order[: round(share * int(among.sum()))]] = True
+    return mask.view(values.shape)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,10 +20,13 @@ from secure_fcil.privacy.rows import Rows
 State = dict[str, Tensor]
 """Named CPU tensors. Steps treat the global state that they are given as read-only."""
 
-SettingsT = TypeVar("SettingsT", bound=Section)
-
 # More than the noise in a count at the smallest epsilon and delta that a config accepts.
 _NOISE_HEADROOM = 2**20
+_REFUSALS = {
+    "encryption": "the server must run its aggregate step",
+    "dp": "it releases values for single records",
+    "dfil": "it makes no encodings of single records",
+}
 
 
 def entries(state: State, prefix: str) -> State:
@@ -36,8 +39,8 @@ class Exchange:
     """One trip from the clients to the total and back.
 
     `uploads` is all that leaves a client, and `reads` all that its step may ask of the private data.
-    The uploads are all sums or all rows. A `sampled` exchange involves only
-    `federation.clients_per_round` clients.
+    The uploads are all of one kind. A `sampled` exchange involves only `federation.clients_per_round`
+    clients. A `cumulative` one reads the records of the earlier tasks too.
     """
 
     name: str
@@ -45,17 +48,32 @@ class Exchange:
     uploads: Mapping[str, Sum | Rows]
     reads: tuple[Release, ...] = ()
     sampled: bool = False
+    cumulative: bool = False
+
+    @property
+    def summed(self) -> bool:
+        return all(isinstance(upload, Sum) for upload in self.uploads.values())
 
     @property
     def sends_rows(self) -> bool:
-        return any(isinstance(upload, Rows) for upload in self.uploads.values())
+        return any(type(upload) is Rows for upload in self.uploads.values())
+
+    @property
+    def tasks_read(self) -> slice:
+        return slice(0 if self.cumulative else self.task, self.task + 1)
+
+    def reaches(self, life: tuple[int, ...], *, once: bool) -> bool:
+        """Whether it reads a record that is in these tasks."""
+        if once:
+            return self.task == life[0]
+        return self.task >= life[0] if self.cumulative else self.task in life
 
 
 @dataclass(frozen=True)
 class Totals:
     """An exchange's float64 totals, and the deviation of the DP noise in each value of each statistic.
 
-    An exchange of rows has no totals. `rows` then holds each contributor's uploads, by its place.
+    An exchange of `Rows` or `Each` has no totals. `rows` then holds each contributor's uploads, by its place.
     """
 
     read: Callable[[str], Tensor]
@@ -112,7 +130,7 @@ class Context:
         return table.to(self.device)
 
 
-class Method(ABC, Generic[SettingsT]):
+class Method[SettingsT: Section](ABC):
     """A federated class-incremental method. The object holds no state: all of it is in the two dicts.
 
     Steps may draw on torch's global generator, which is seeded for each step from the experiment seed.
@@ -121,8 +139,10 @@ class Method(ABC, Generic[SettingsT]):
     Settings: ClassVar[type[Section]] = Section
     summary: ClassVar[str] = ""
     protections: ClassVar[frozenset[str]] = frozenset({"encryption", "dp"})
+    refusals: ClassVar[Mapping[str, str]] = {}
+    """Why a protection is not among them, as a clause that follows "because"."""
     trains_backbone: ClassVar[bool] = True
-    aggregator_only: ClassVar[frozenset[str]] = frozenset()
+    aggregator_only: frozenset[str] = frozenset()
     """State that only the aggregate step reads, and that is therefore not broadcast."""
 
     def __init__(self, settings: SettingsT, context: Context) -> None:
@@ -137,6 +157,10 @@ class Method(ABC, Generic[SettingsT]):
         if not backbone.frozen or backbone.name == "identity":
             return None
         return backbone, Backbone(torch.nn.Flatten(), backbone.features, True, backbone.name)
+
+    @classmethod
+    def refusal(cls, protection: str) -> str:
+        return cls.refusals.get(protection, _REFUSALS[protection])
 
     def initial_state(self) -> State:
         return {}

@@ -7,7 +7,7 @@ from secure_fcil.config import MethodConfig, Section
 from secure_fcil.config_file import validated
 from secure_fcil.errors import ConfigError, suggest
 from secure_fcil.imports import load_object
-from secure_fcil.methods.settings import analytic, hr, pfedmxf, tagfed, training
+from secure_fcil.methods.settings import analytic, baselines, hr, pfedmxf, tagfed, training
 
 if TYPE_CHECKING:
     from secure_fcil.methods.interface import Method
@@ -19,8 +19,28 @@ BUILT_IN: dict[str, tuple[str, type[Section]]] = {
     "hr": ("hr:HybridRehearsal", hr.HrSettings),
     "pfedmxf": ("pfedmxf.method:PFedMxF", pfedmxf.PFedMxFSettings),
     "tagfed": ("tagfed:TagFed", tagfed.TagFedSettings),
+    "fedprox": ("baselines.fedprox:FedProx", baselines.FedProxSettings),
+    "fednova": ("baselines.fednova:FedNova", training.TrainingSettings),
+    "joint": ("baselines.joint:Joint", training.TrainingSettings),
+    "fedewc": ("baselines.fedewc:FedEwc", baselines.EwcSettings),
+    "fedlwf": ("baselines.fedlwf:FedLwf", baselines.LwfSettings),
+    "fedicarl": ("baselines.fedicarl:FedIcarl", baselines.IcarlSettings),
+    "packnet": ("baselines.packnet:PackNet", baselines.PackNetSettings),
+    "glfc": ("baselines.glfc:Glfc", baselines.GlfcSettings),
+    "lga": ("baselines.lga:Lga", baselines.LgaSettings),
+    "target": ("baselines.target:Target", baselines.TargetSettings),
+    "fedspace": ("baselines.fedspace:FedSpace", baselines.FedSpaceSettings),
+    "fedweit": ("baselines.fedweit:FedWeit", baselines.FedWeitSettings),
+    "fedknow": ("baselines.fedknow:FedKnow", baselines.FedKnowSettings),
+    "l2p": ("baselines.l2p:L2p", baselines.L2pSettings),
+    "pilora": ("baselines.pilora:PiLora", baselines.PiLoraSettings),
+    "inflora": ("baselines.inflora:InfLora", baselines.InfLoraSettings),
+    "remind": ("baselines.remind:Remind", baselines.RemindSettings),
+    "remind-plus": ("baselines.remind_plus:RemindPlus", baselines.RemindPlusSettings),
+    "ictrl": ("baselines.ictrl:Ictrl", baselines.IctrlSettings),
 }
 """Each method's class, within this package, and its `Settings`."""
+PROTECTIONS = ("encryption", "dp", "dfil")
 
 
 def method_class(name: str) -> "type[Method[Any]]":
@@ -54,5 +74,6 @@ def _describe(name: str, method: "type[Method[Any]]") -> dict[str, Any]:
         "name": name,
         "summary": method.summary,
         "protections": sorted(method.protections),
+        "refused": {each: method.refusal(each) for each in PROTECTIONS if each not in method.protections},
         "settings": method.Settings().model_dump(),
     }

@@ -10,7 +10,7 @@ from secure_fcil.models.pretrained import Pretrained
 # Their output is the class token after a list of blocks and a `layernorm`.
 _ARCHITECTURES = ("dinov2", "vit")
 # The names differ between releases of transformers.
-_QUERY_AND_VALUE = ("q_proj", "v_proj", "query", "value")
+_ROLES = {"q_proj": "query", "k_proj": "key", "v_proj": "value"}
 
 
 class LastBlocks(nn.Module):
@@ -22,9 +22,10 @@ class LastBlocks(nn.Module):
         if isinstance(mlp := getattr(blocks[-1], "mlp", None), nn.Module):
             blocks[-1].mlp = _ClassTokenOnly(mlp)
 
-    def projections(self) -> list[str]:
-        """The names of each block's query and value layers."""
-        return [name for name, _ in self.named_modules() if name.rpartition(".")[2] in _QUERY_AND_VALUE]
+    def projections(self, roles: tuple[str, ...] = ("query", "value")) -> list[str]:
+        """The names of each block's attention layers in these roles."""
+        ends = {name: name.rpartition(".")[2] for name, _ in self.named_modules()}
+        return [name for name, end in ends.items() if _ROLES.get(end, end) in roles]
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[0] == 0:

@@ -81,7 +81,9 @@ class ExactHandle(Handle):
         return float(len(self._data.records))
 
     def _sum(self, release: Statistic, factors: Factors, positions: np.ndarray) -> Tensor:
-        batches = self._batches(self._data.records.subset(positions))
+        if release.sample_rate < 1:
+            positions = positions[torch.rand(len(positions)).numpy() < release.sample_rate]
+        batches = self._batches(self._data.records.subset(positions), release.batch_size)
         return self._outer_sum(factors, (factors(x, y) for x, y in batches))
 
     def _gradients(

@@ -100,6 +100,15 @@ class Handle(ABC):
         with self._releasing(release):
             return self._rows(release, encoder)
 
+    def retain(self, kept: Tensor, values: Tensor | None = None) -> None:
+        if seen := self.witnessed:
+            exact, labels, noise_std = seen.encoded
+            values = exact[kept] if values is None else values.cpu()
+            # An attacker does best to treat the rounding as more noise.
+            rounding = float((values - exact[kept]).square().mean()) if len(kept) else 0.0
+            encoded = Encoded(values, labels[kept], (noise_std**2 + rounding) ** 0.5)
+            self.witnessed = Witnessed(seen.encoder, encoded, seen.positions[kept.numpy()])
+
     def count(self, release: Count) -> float:
         with self._releasing(release):
             return self._count(release)
@@ -121,6 +130,7 @@ class Handle(ABC):
         count: float,
         penalty: Callable[[], Tensor] | None = None,
         encode: Encode | None = None,
+        after_step: Callable[[], None] | None = None,
     ) -> None:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         velocities: dict[Tensor, Tensor] = {}
@@ -132,6 +142,9 @@ class Handle(ABC):
                 if isinstance(release, Sgd) and release.max_gradient_norm:
                     nn.utils.clip_grad_norm_(parameters, release.max_gradient_norm, foreach=True)
                 _step(release, parameters, velocities)
+                if after_step is not None:
+                    with torch.no_grad():
+                        after_step()
 
     @abstractmethod
     def _rows(self, release: Encodings, encoder: Encode) -> Encoded: ...
@@ -160,8 +173,8 @@ class Handle(ABC):
         with seeded(int(torch.randint(2**62, ())), self._device):
             yield
 
-    def _batches(self, records: Records) -> Iterator[Batch]:
-        return (self._read(part) for part in records.split())
+    def _batches(self, records: Records, size: int = 1024) -> Iterator[Batch]:
+        return (self._read(part) for part in records.split(size))
 
     def _read(self, records: Records) -> Batch:
         if self._data.stopped and self._data.stopped.is_set():

@@ -118,7 +118,9 @@ class PrivateHandle(Handle):
 
     def _sum(self, release: Statistic, factors: Factors, positions: np.ndarray) -> Tensor:
         check_per_example(factors, *self._probe(), what=f"the statistic {release.name!r}")
-        batches = self._batches(self._charged(release, positions))
+        records = self._charged(release, positions)
+        sample = records.subset(self._noise.poisson_sample(len(records), release.sample_rate))
+        batches = self._batches(sample, release.batch_size)
         self._reseed()
         pairs = (clip_factors(*pair, clip_norm=release.clip_norm) for pair, _ in _survivors(factors, batches))
         total = self._outer_sum(factors, pairs)

@@ -26,12 +26,16 @@ class Statistic:
     """A sum over records. Under DP each record's term is scaled down to at most `clip_norm` in L2.
 
     With `once`, a record that took part in an earlier task is left out, so running totals count it once.
+    Each record is in the sum with the chance `sample_rate`, for which the accountant gives no credit.
+    Terms are computed for at most `batch_size` records at a time.
     """
 
     name: str
     share: float
     clip_norm: float = 1.0
     once: bool = False
+    sample_rate: float = 1.0
+    batch_size: int = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +116,9 @@ class PrivateData(Protocol):
         Under dFIL the encoder must be smooth and deterministic, and start from the inputs themselves.
         """
 
+    def retain(self, kept: Tensor, values: Tensor | None = None) -> None:
+        """Tell `attack` that only these of the rows are stored or sent: as `values`, if they are rounded."""
+
     def count(self, release: Count) -> float:
         """The number of records. Under DP it is noised, and then raised to zero if negative."""
 
@@ -130,9 +137,11 @@ class PrivateData(Protocol):
         count: float,
         penalty: Callable[[], Tensor] | None = None,
         encode: Callable[[Tensor], Tensor] | None = None,
+        after_step: Callable[[], None] | None = None,
     ) -> None:
         """Train `model` in place on the mean of `loss`, plus a `penalty` that reads no private data.
 
         `count` is what `count` returned for this task; DP-SGD divides by it. `encode` is a fixed function
         of each input, such as a frozen backbone: it runs once, and `loss` gets its outputs.
+        `after_step` may change the weights, but reads no private data either.
         """

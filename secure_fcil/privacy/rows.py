@@ -1,4 +1,4 @@
-"""Uploads with one row for each record. The server reads them, so only dFIL noise protects them."""
+"""Uploads that are not summed: a row for each record, or one value for each client. The server reads them."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -29,6 +29,11 @@ class Rows:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Each(Rows):
+    """One float32 value of `shape` for each client. DP covers it, and encryption cannot."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,20 @@ class RowsLayout:
                 raise UploadError(f"The upload {name!r} is not finite. Lower the method's learning rate.")
             if rows.classes is not None and not ((value >= 0) & (value < rows.classes)).all():
                 raise UploadError(f"The upload {name!r} holds a label outside its {rows.classes} classes.")
+
+
+class EachLayout(RowsLayout):
+    """Exactly one row, which methods see without the dimension of the rows."""
+
+    def seal(self, values: Mapping[str, np.ndarray]) -> list[bytes]:
+        return super().seal({name: value[None] for name, value in values.items()})
+
+    def open(self, blocks: Iterable[bytes]) -> Table:
+        return {name: value[0, ...] for name, value in super().open(blocks).items()}
+
+    def _check_count(self, count: int) -> None:
+        if count != 1:
+            raise UploadError("The upload must hold one value for the client.")
 
 
 class CollectedRows:

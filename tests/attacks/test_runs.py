@@ -17,7 +17,7 @@ from secure_fcil.federation.reopening import Given
 from secure_fcil.methods.registry import BUILT_IN
 from secure_fcil.privacy.private_handle import PrivateHandle
 from secure_fcil.privacy.rows import RowsLayout
-from tests.support import blobs, config, experiment, run
+from tests.support import blobs, config, data_for, experiment, run
 
 DATA = {"train": blobs(), "test": blobs(seed=1)}
 MLP = {"backbone": "mlp", "width": 32}
@@ -30,17 +30,19 @@ def attack(out, target=None, data=DATA, **options):
 @pytest.mark.parametrize("method", BUILT_IN)
 def test_every_target_of_every_method(method, tmp_path):
     settings = config(method, model=MLP, privacy={"encryption": False})
-    run(settings, tmp_path)
+    run(settings, tmp_path, **(data := data_for(settings)))
     targets = list(exchanges_by_target(experiment(settings).program))
     expected = {
         "analytic": ["prototypes"],
-        "fedavg": ["gradients"],
+        "fedprok": ["prototypes", "gradients"],
+        "pfedmxf": ["prototypes", "gradients"],
         "hr": ["latents", "prototypes", "gradients"],
         "tagfed": ["features"],
+        **{name: ["latents", "gradients"] for name in ("fedicarl", "glfc", "lga", "remind", "remind-plus")},
     }
-    assert targets == [*expected.get(method, ["prototypes", "gradients"]), "membership"]
+    assert targets == [*expected.get(method, ["gradients"]), "membership"]
     for target in targets:
-        result = attack(tmp_path, target, victims=100)
+        result = attack(tmp_path, target, data, victims=100)
         stored = json.loads((tmp_path / "attack.json").read_text())
         assert (stored["target"], stored["verdict"]) == (target, result.verdict)
         assert stored.keys() >= {"bound_unbiased", "prior_mse", "best_mse", "reidentified"}

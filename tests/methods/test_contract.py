@@ -9,19 +9,30 @@ import torch
 from torch import nn
 
 import secure_fcil
-from secure_fcil.errors import PrivacyError
+from secure_fcil.errors import ConfigError, PrivacyError
 from secure_fcil.methods.registry import BUILT_IN, method_class
-from tests.support import assert_same, blobs, config, experiment, final_state, run
+from tests.support import (
+    TRANSFORMERS,
+    UNENCRYPTED,
+    assert_same,
+    blobs,
+    config,
+    data_for,
+    experiment,
+    final_state,
+    run,
+)
 
 WITH_DP = [name for name in BUILT_IN if "dp" in method_class(name).protections]
 every_method = pytest.mark.parametrize("method", BUILT_IN)
 every_dp_method = pytest.mark.parametrize("method", WITH_DP)
 POLICIES = {
     "none": {"encryption": False},
-    "encryption": {},
+    "encryption": {"encryption": True},
     "dp": {"encryption": False, "epsilon": 8.0},
-    "dp and encryption": {"epsilon": 8.0},
-    "dfil and encryption": {"dfil": 10.0},
+    "dp and encryption": {"encryption": True, "epsilon": 8.0},
+    "dfil and encryption": {"encryption": True, "dfil": 10.0},
+    "dfil": {"encryption": False, "dfil": 10.0},
 }
 
 
@@ -29,8 +40,9 @@ POLICIES = {
 @pytest.mark.parametrize("policy", POLICIES)
 def test_it_runs_three_unequal_tasks_or_is_refused_up_front(method, policy, tmp_path):
     settings = config(method, privacy=POLICIES[policy], model={"backbone": "mlp", "width": 32})
-    if any(name in policy and name not in method_class(method).protections for name in ("dp", "dfil")):
-        with pytest.raises(PrivacyError, match=method):
+    refusable = ["dp", "dfil", *["encryption"] * (method in UNENCRYPTED)]
+    if any(name in policy and name not in method_class(method).protections for name in refusable):
+        with pytest.raises((PrivacyError, ConfigError), match=method):
             run(settings, tmp_path / "run")
         assert not (tmp_path / "run").exists()
         return
@@ -72,7 +84,9 @@ def test_two_runs_with_one_seed_have_different_noise(method, tmp_path):
     for name in "ab":
         run(config(method, privacy__epsilon=8.0), tmp_path / name)
     first, second = final_state(tmp_path / "a"), final_state(tmp_path / "b")
-    trained = [name for name in first if "weight" in name]
+    trained = [
+        name for name in first if "weight" in name and first[name].is_floating_point() and first[name].any()
+    ]
     assert trained
     assert not any(torch.equal(first[name], second[name]) for name in trained)
 
@@ -89,14 +103,14 @@ def test_two_runs_with_one_seed_have_different_noise(method, tmp_path):
 )
 def test_the_planned_epsilon_covers_a_records_whole_life(method, scenario):
     settings = config(method, privacy__epsilon=3.0, split__beta=100.0, **scenario)
-    planned = secure_fcil.plan(settings, train=blobs(), test=blobs())
+    planned = secure_fcil.plan(settings, **data_for(settings))
     result = run(settings)
     assert result.epsilon == pytest.approx(planned.epsilon)
     assert result.epsilon <= 3
     assert not result.notes
 
 
-@every_method
+@pytest.mark.parametrize("method", [name for name in BUILT_IN if name not in TRANSFORMERS])
 def test_images_work_with_a_convolutional_backbone(method):
     x, y = blobs(width=64)
     images = (1 / (1 + np.exp(-x))).reshape(-1, 1, 8, 8), y
@@ -128,7 +142,7 @@ class Peak(nn.Linear):
         return super().forward(x)
 
 
-@every_dp_method
+@pytest.mark.parametrize("method", [name for name in WITH_DP if name not in TRANSFORMERS])
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize(
     ("model", "message"),

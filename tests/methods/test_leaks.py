@@ -60,7 +60,7 @@ def uploads(settings, train, method_type=None):
             values = program.method.client_step(exchange, state, data, local)
             sent.append({name: value.detach().numpy().tobytes() for name, value in values.items()})
         sums = {name: value.detach().double() for name, value in values.items()}
-        state = program.next_state(index, state, sums.__getitem__)
+        state = program.next_state(index, state, sums.__getitem__, {0: values})
     return sent
 
 

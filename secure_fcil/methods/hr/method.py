@@ -19,7 +19,6 @@ from secure_fcil.methods.hr.space import Space
 from secure_fcil.methods.interface import Context, Exchange, Method, State, Totals
 from secure_fcil.methods.settings.hr import HrSettings
 from secure_fcil.models.autoencoders import Autoencoder, Decoder
-from secure_fcil.privacy.fixed_point import Sum
 from secure_fcil.privacy.releases import Encodings, PrivateData, Sgd, Training
 
 CENTROIDS = "centroids"
@@ -86,7 +85,7 @@ class HybridRehearsal(Method[HrSettings]):
         if settings.exemplars == "none":
             return exchanges
         # Codes need the task's final encoder, hence an exchange of their own. It uploads a constant.
-        return [*exchanges, Exchange(_MEMORY, task, {"done": Sum((), 2.0)}, (self._encodings(task),))]
+        return [*exchanges, averaging.silent(_MEMORY, task, self._encodings(task))]
 
     def _rounds(self, task: int) -> list[Exchange]:
         settings, training = self.settings, self._training
@@ -116,7 +115,7 @@ class HybridRehearsal(Method[HrSettings]):
             return upload
         if exchange.name == _MEMORY:
             self._remember(task, state, data, local)
-            return {"done": torch.ones(())}
+            return averaging.done()
         return averaging.weighted_update(exchange, state, self._train(exchange, state, data, local), local)
 
     def aggregate(self, exchange: Exchange, state: State, totals: Totals) -> State:
