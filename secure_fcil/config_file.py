@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -17,7 +17,6 @@ from secure_fcil.errors import ConfigError, suggest
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any] | Config
 Overrides = Iterable[str] | Mapping[str, Any]
-Model = TypeVar("Model", bound=BaseModel)
 
 IN_MEMORY = "(given in Python)"
 
@@ -49,7 +48,9 @@ def load_config(source: ConfigSource, overrides: Overrides = (), *, train: str |
     return validated(Config, fields)
 
 
-def validated(model: type[Model], fields: Mapping[str, Any], within: tuple[str, ...] = ()) -> Model:
+def validated[Model: BaseModel](
+    model: type[Model], fields: Mapping[str, Any], within: tuple[str, ...] = ()
+) -> Model:
     try:
         return model.model_validate(fields)
     except ValidationError as error:

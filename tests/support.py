@@ -62,7 +62,7 @@ def config(method="analytic", **sections):
         sections = {"privacy": stated | sections.pop("privacy", {})} | sections
     if method in TRANSFORMERS:
         sections = {key: value for key, value in sections.items() if not key.startswith("model")}
-        sections["model"] = {"backbone": tiny_transformer(), "resolution": 2}
+        sections["model"] = {"backbone": tiny_transformer(), "resolution": 4}
     return load_config(
         fields, {key.replace("__", "."): value for key, value in sections.items()}, train="memory"
     )
@@ -70,24 +70,27 @@ def config(method="analytic", **sections):
 
 @cache
 def tiny_transformer():
-    """A random DINOv2 with a token for each pixel of 2x2."""
+    """A random DINOv2 with four patches."""
     import transformers
 
     atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_ratio": 1}
     with seeded(0, torch.device("cpu")), torch.no_grad():
         model = transformers.Dinov2Model(
-            transformers.Dinov2Config(**sizes, image_size=2, patch_size=1, initializer_range=0.2)
+            transformers.Dinov2Config(**sizes, image_size=4, patch_size=2, initializer_range=0.2)
         )
     model.save_pretrained(folder)
     return f"hf:{folder}"
 
 
 def data_for(settings, train=None, test=None):
-    """The blobs by default. For a transformer, their 12 values are 2x2 colour pixels."""
+    """The blobs by default. For a transformer, their 12 values fill each 2x2 patch of a colour image."""
     data = {"train": train or blobs(), "test": test or blobs(seed=1)}
     if settings.method.name in TRANSFORMERS and data["train"][0].ndim == 2:
-        return {name: (1 / (1 + np.exp(-x.reshape(-1, 3, 2, 2) / 2)), y) for name, (x, y) in data.items()}
+        return {
+            name: (1 / (1 + np.exp(-np.tile(x.reshape(-1, 3, 2, 2), (2, 2)) / 2)), y)
+            for name, (x, y) in data.items()
+        }
     return data
 
 

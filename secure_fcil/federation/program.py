@@ -177,7 +177,7 @@ class Program:
                 exchange, state, Totals(sums, contributors, noise_std, rows or {})
             )
             for name, value in changes.items():
-                if value.is_floating_point() and not value.sum().isfinite():
+                if value.is_floating_point() and not value.float().sum().isfinite():
                     raise UploadError(
                         f"In {current.label}, {name!r} stopped being finite. It was not stored."
                     )

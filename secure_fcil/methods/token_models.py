@@ -31,7 +31,7 @@ class OnTransformer[S: TransformerSettings](Averaged[S]):
     def __init__(self, settings: S, context: Context) -> None:
         if not isinstance(context.backbone.module, LastBlocks):
             raise ConfigError(
-                f"{type(self).__name__.lower()} works on tokens, which {context.backbone.name} does not give. "
+                f"{type(self).__name__.lower()} works on tokens, and {context.backbone.name} gives none. "
                 "Set model.backbone to a DINOv2 or a ViT, such as 'hf:facebook/dinov2-small', and leave "
                 "privacy.dfil off."
             )

@@ -6,7 +6,6 @@ Sensitivity is for adding or removing one record of this client. It is 1 for a c
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -34,8 +33,6 @@ from secure_fcil.privacy.releases import (
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 
 def clip_factors(left: Tensor, right: Tensor, *, clip_norm: float) -> Batch:
     """Scale rows so that no outer product exceeds `clip_norm`. A row that is not finite becomes zero."""
@@ -48,7 +45,7 @@ def clip_factors(left: Tensor, right: Tensor, *, clip_norm: float) -> Batch:
     return left, left if gram else torch.where(finite, right * scale, 0)
 
 
-def _survivors(
+def _survivors[T](
     function: Callable[[Tensor, Tensor], T], batches: Iterable[Batch]
 ) -> Iterator[tuple[T, Tensor]]:
     """`function` of each batch, with its labels. A record on which it fails is left out.

@@ -4,14 +4,12 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from secure_fcil.reporting.attack_result import AttackResult
 from secure_fcil.reporting.result import Result
 
 COLOURS = ("#0b62b4", "#c8500a", "#0a8060", "#a8408f", "#8a6d00", "#4b5565", "#6941c6", "#c01048")
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ def load_runs(directories: Sequence[Path], *, show_records: bool = False) -> lis
     ]
 
 
-def grouped(runs: Sequence[Run], read: Callable[[Result], Value]) -> list[tuple[Value, list[Run]]]:
+def grouped[Value](runs: Sequence[Run], read: Callable[[Result], Value]) -> list[tuple[Value, list[Run]]]:
     """Each distinct value with the runs that have it, so that the page says a shared thing once."""
     groups: list[tuple[Value, list[Run]]] = []
     for run in runs:

@@ -4,14 +4,11 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from secure_fcil.errors import DataError
 from secure_fcil.files import write_atomically
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 @contextmanager
@@ -36,7 +33,9 @@ def save_stored(value: BaseModel, path: Path) -> Path:
     return write_file(path, value.model_dump_json(indent=2) + "\n")
 
 
-def load_stored(model: type[Model], path: Path, newest: int, redo: str = "repeat the run") -> Model:
+def load_stored[Model: BaseModel](
+    model: type[Model], path: Path, newest: int, redo: str = "repeat the run"
+) -> Model:
     try:
         fields = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError) as error:

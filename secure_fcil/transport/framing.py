@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 from secure_fcil.errors import UploadError
 from secure_fcil.transport.v1.federation_pb2 import UploadFrame, WorkFrame
@@ -12,7 +12,6 @@ PROTOCOL = 1
 FRAME_BYTES = 2**20
 MAX_STATE_BLOCKS = 8192
 
-Frame = TypeVar("Frame", WorkFrame, UploadFrame)
 
 _BOTH_SIDES = [
     ("grpc.keepalive_time_ms", 30_000),
@@ -39,7 +38,9 @@ SERVER_OPTIONS = [
 ]
 
 
-def to_frames(frame_type: type[Frame], header: Any, blocks: Iterable[bytes]) -> Iterator[Frame]:
+def to_frames[Frame: (WorkFrame, UploadFrame)](
+    frame_type: type[Frame], header: Any, blocks: Iterable[bytes]
+) -> Iterator[Frame]:
     frame, size = frame_type(header=header), 0
     for block in blocks:
         frame.blocks.append(block)
@@ -51,7 +52,7 @@ def to_frames(frame_type: type[Frame], header: Any, blocks: Iterable[bytes]) -> 
         yield frame
 
 
-def from_frames(frames: Iterator[Frame]) -> tuple[Any, Iterator[bytes]]:
+def from_frames[Frame: (WorkFrame, UploadFrame)](frames: Iterator[Frame]) -> tuple[Any, Iterator[bytes]]:
     first = next(frames, None)
     if first is None or not first.HasField("header"):
         raise UploadError("The message has no header.")

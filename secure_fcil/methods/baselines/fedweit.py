@@ -118,22 +118,18 @@ class FedWeit(Averaged[FedWeitSettings]):
         model, layers = self.decomposed(step)
         if step.exchange.name == ADAPTIVE:
             return self._conclude(step, layers)
-        earlier = [entries(step.local, f"task {task}.") for task in range(step.task)]
-        past = [
-            (
-                layer,
-                own[f"{name}.weight"].to(self.context.device),
-                own[f"{name}.gate"].to(self.context.device),
-            )
-            for own in filter(None, earlier)
-            for name, layer in layers.items()
-        ]
+        earlier = [own for task in range(step.task) if (own := entries(step.local, f"task {task}."))]
+        past = [{name: value.to(self.context.device) for name, value in own.items()} for own in earlier]
 
         def sparsity() -> Tensor:
+            sizes = [layer.adaptive.weight.abs().sum() for layer in layers.values()]
             # An old task's A is whatever restores its stored weights, so its L1 norm measures B's drift.
-            old = [stored - layer.base.weight * gate for layer, stored, gate in past]
-            parts = [*(layer.adaptive.weight for layer in layers.values()), *old]
-            return self.settings.sparsity_weight * torch.stack([part.abs().sum() for part in parts]).sum()
+            # One task, drawn anew for each step, stands for all.
+            for own in [past[int(torch.randint(len(past), ()))]] if past else ():
+                for name, layer in layers.items():
+                    restoring = own[f"{name}.weight"] - layer.base.weight * own[f"{name}.gate"]
+                    sizes.append(len(past) * restoring.abs().sum())
+            return self.settings.sparsity_weight * torch.stack(sizes).sum()
 
         step.fit(
             model, lambda x, y: step.masked_cross_entropy(model(x), y), penalty=sparsity if layers else None

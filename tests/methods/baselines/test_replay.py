@@ -27,7 +27,7 @@ def layers(names):
 def test_remind_stores_bytes_freezes_what_made_them_and_steps_once_a_record():
     trace = Trace("remind", IMAGES, **CNN, method__memory=50)
     local = trace.end(2).locals[0]
-    assert (local[streaming.CODES].dtype, local[streaming.CODES].shape) == (torch.uint8, (50, 4, 8))
+    assert (local[streaming.CODES].dtype, local[streaming.CODES].shape) == (torch.uint8, (50, 1, 32))
     assert set(local[streaming.LABELS].bincount().tolist()) == {8, 9}
     assert layers(changed(trace)) == {13}
     assert streaming.CODEBOOKS not in changed(trace)
@@ -57,7 +57,7 @@ def test_k_means_from_sums_lowers_the_error_of_the_codes():
                 .mean()
             )
     assert errors == sorted(errors, reverse=True)
-    assert errors[-1] < 0.04
+    assert errors[-1] < features.var() / 10
 
 
 def test_remind_plus_trains_more_layers_behind_its_decoder(monkeypatch):

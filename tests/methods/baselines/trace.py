@@ -26,7 +26,7 @@ class Trip:
 
 class Trace:
     def __init__(self, method, train=None, module=None, **keys):
-        self.experiment = experiment(config(method, **keys), train, model=module)
+        self.experiment = experiment(config(method, **keys), train, train, model=module)
         self.program = program = self.experiment.program
         self.method, self.shards, self.trips = program.method, self.experiment.shards(Display()), []
         self._stewards, state = [], program.initial_state()
