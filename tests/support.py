@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import secure_fcil
+from secure_fcil.config import Config
 from secure_fcil.config_file import load_config
 from secure_fcil.federation.experiment import prepare
 from secure_fcil.federation.run_directory import RunDirectory
@@ -27,6 +28,7 @@ QUICK = {
     "pfedmxf": {"rounds": 2, "dp_steps": 2, "frequency_sets": "shared"},
     "tagfed": {"rounds": 1, "server_epochs": 4},
 }
+MAIN = list(QUICK)
 BASELINES = [name for name in BUILT_IN if name not in QUICK]
 TRANSFORMERS = {"l2p", "pilora", "inflora"}
 _PROXY = {"perturbation_steps": 2, "inversion_steps": 3, "memory": 60}
@@ -86,7 +88,7 @@ def tiny_transformer():
 def data_for(settings, train=None, test=None):
     """The blobs by default. For a transformer, their 12 values fill each 2x2 patch of a colour image."""
     data = {"train": train or blobs(), "test": test or blobs(seed=1)}
-    if settings.method.name in TRANSFORMERS and data["train"][0].ndim == 2:
+    if isinstance(settings, Config) and settings.method.name in TRANSFORMERS and data["train"][0].ndim == 2:
         return {
             name: (1 / (1 + np.exp(-np.tile(x.reshape(-1, 3, 2, 2), (2, 2)) / 2)), y)
             for name, (x, y) in data.items()

@@ -15,7 +15,7 @@ from secure_fcil.config import ModelConfig
 from secure_fcil.data.records import Records
 from secure_fcil.data.schema import Schema
 from secure_fcil.errors import PrivacyError
-from secure_fcil.methods.registry import BUILT_IN
+from secure_fcil.methods.registry import BUILT_IN, method_class
 from secure_fcil.models import networks
 from secure_fcil.models.backbones import build_backbone, made_up_inputs
 from secure_fcil.models.features import extract_features
@@ -24,7 +24,7 @@ from secure_fcil.privacy import dfil
 from secure_fcil.privacy.dpsgd.gradient import clipped_gradient_sum, set_private_gradient
 from secure_fcil.privacy.dpsgd.preflight import check_training
 from secure_fcil.privacy.noise import NoiseSource
-from tests.support import STATES_DFIL, blobs, config, experiment, final_state, run
+from tests.support import blobs, config, experiment, final_state, run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -185,7 +185,7 @@ def test_forked_clients_learn_what_threads_do(method, encryption, tmp_path):
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-3)
 
 
-PROTECTED = [(method, "epsilon") for method in BUILT_IN if method not in STATES_DFIL]
+PROTECTED = [(method, "epsilon") for method in BUILT_IN if "dp" in method_class(method).protections]
 PROTECTED += [("hr", "dfil"), ("tagfed", "dfil")]
 
 

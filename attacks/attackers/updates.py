@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from scipy.optimize import nnls
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cosine_similarity, normalize
 
 from attacks.attackers.optimiser import most_probable, of_unknown_noise, squared
@@ -33,7 +34,8 @@ class Objective:
     constant: Tensor | float = 0.0
 
     def gradient(self, x: Tensor, labels: Tensor) -> Tensor:
-        with same_draws(x):
+        # The fused kernels of attention have no second derivative.
+        with same_draws(x), sdpa_kernel(SDPBackend.MATH):
             loss = self.loss(self.encode(x), labels).mean()
         return flat_gradient(loss, self.parameters, graph=x.requires_grad) + self.constant
 

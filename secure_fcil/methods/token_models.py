@@ -7,6 +7,7 @@ from secure_fcil.config import Section
 from secure_fcil.data.schema import Schema
 from secure_fcil.errors import ConfigError
 from secure_fcil.methods.averaged import Averaged
+from secure_fcil.methods.averaging import Pace
 from secure_fcil.methods.classifier import Classifier
 from secure_fcil.methods.interface import Context
 from secure_fcil.methods.settings.baselines import TransformerSettings
@@ -37,6 +38,9 @@ class OnTransformer[S: TransformerSettings](Averaged[S]):
             )
         super().__init__(settings, context)
         self.blocks: LastBlocks = context.backbone.module
+
+    def pace(self) -> Pace:
+        return Pace(0.004, 0.05, 0.005)
 
 
 class LowRank(nn.Module):

@@ -14,10 +14,9 @@ from attacks.runs import exchanges_by_target
 from secure_fcil.errors import ConfigError, DataError, PrivacyError
 from secure_fcil.federation.client import Client
 from secure_fcil.federation.reopening import Given
-from secure_fcil.methods.registry import BUILT_IN
 from secure_fcil.privacy.private_handle import PrivateHandle
 from secure_fcil.privacy.rows import RowsLayout
-from tests.support import blobs, config, data_for, experiment, run
+from tests.support import MAIN, blobs, config, data_for, experiment, run
 
 DATA = {"train": blobs(), "test": blobs(seed=1)}
 MLP = {"backbone": "mlp", "width": 32}
@@ -27,7 +26,8 @@ def attack(out, target=None, data=DATA, **options):
     return secure_fcil.attack(out, target, **data, **{"effort": 0.1} | options)
 
 
-@pytest.mark.parametrize("method", BUILT_IN)
+# Of the baselines, one for each kind of upload, memory and model.
+@pytest.mark.parametrize("method", [*MAIN, "joint", "fedewc", "glfc", "fedweit", "pilora", "remind"])
 def test_every_target_of_every_method(method, tmp_path):
     settings = config(method, model=MLP, privacy={"encryption": False})
     run(settings, tmp_path, **(data := data_for(settings)))

@@ -24,7 +24,7 @@ from secure_fcil.deployment.site import Site
 from secure_fcil.federation import server
 from secure_fcil.federation.client import Client
 from secure_fcil.transport import framing, grpc_link
-from tests.support import QUICK, STATES_DFIL, blobs
+from tests.support import QUICK, STATES_DFIL, UNENCRYPTED, blobs
 
 HOST = "127.0.0.1"
 NAMES = ("ann", "bob", "cat")
@@ -188,6 +188,7 @@ class Federation(Sites):
         np.savez(root / "sample.npz", x=x[y < 4], y=y[y < 4])
         overrides = {f"method.{key}": value for key, value in {"name": method, **QUICK[method]}.items()}
         overrides |= {"privacy.dfil": "off"} if method in STATES_DFIL else {}
+        overrides |= {"privacy.encryption": False} if method in UNENCRYPTED else {}
         overrides |= {"deployment.confirmed": True, "deployment.listen": f"{HOST}:{self.port}"}
         overrides |= {key.replace("__", "."): value for key, value in settings.items()}
         self.address = overrides.pop("address", f"{HOST}:{self.port}")

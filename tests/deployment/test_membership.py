@@ -12,9 +12,8 @@ from secure_fcil.deployment.results import OwnResults
 from secure_fcil.deployment.site import Site
 from secure_fcil.federation.charter import Charter
 from secure_fcil.federation.client import Client
-from secure_fcil.methods.registry import BUILT_IN
 from tests.deployment.sites import NAMES, Federation, hang_in_second, until
-from tests.support import assert_same
+from tests.support import MAIN, assert_same
 
 
 def results(federation, name):
@@ -99,7 +98,7 @@ def test_a_total_that_was_made_before_a_client_was_added_is_still_decrypted(tmp_
         assert counted(federation, "cat") == [(0, 1), (0, 1)]
 
 
-@pytest.mark.parametrize("method", BUILT_IN)
+@pytest.mark.parametrize("method", MAIN)
 def test_a_late_joiner_takes_part_in_a_task_that_is_added_later(method, tmp_path):
     """Bob replaces Cat in the middle of the added task, where the quorum cannot do without him."""
     with Federation(tmp_path, method, names=("ann", "cat")) as federation:

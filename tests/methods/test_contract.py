@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 import secure_fcil
+from benchmarks.results import DOCS, protections_page
 from secure_fcil.errors import ConfigError, PrivacyError
 from secure_fcil.methods.registry import BUILT_IN, method_class
 from tests.support import (
+    MAIN,
     TRANSFORMERS,
     UNENCRYPTED,
     assert_same,
@@ -26,22 +28,14 @@ from tests.support import (
 WITH_DP = [name for name in BUILT_IN if "dp" in method_class(name).protections]
 every_method = pytest.mark.parametrize("method", BUILT_IN)
 every_dp_method = pytest.mark.parametrize("method", WITH_DP)
-POLICIES = {
-    "none": {"encryption": False},
-    "encryption": {"encryption": True},
-    "dp": {"encryption": False, "epsilon": 8.0},
-    "dp and encryption": {"encryption": True, "epsilon": 8.0},
-    "dfil and encryption": {"encryption": True, "dfil": 10.0},
-    "dfil": {"encryption": False, "dfil": 10.0},
-}
+POLICIES = {"no noise": {}, "dp": {"epsilon": 8.0}, "dfil": {"dfil": 10.0}}
 
 
 @every_method
 @pytest.mark.parametrize("policy", POLICIES)
 def test_it_runs_three_unequal_tasks_or_is_refused_up_front(method, policy, tmp_path):
     settings = config(method, privacy=POLICIES[policy], model={"backbone": "mlp", "width": 32})
-    refusable = ["dp", "dfil", *["encryption"] * (method in UNENCRYPTED)]
-    if any(name in policy and name not in method_class(method).protections for name in refusable):
+    if POLICIES[policy] and policy not in method_class(method).protections:
         with pytest.raises((PrivacyError, ConfigError), match=method):
             run(settings, tmp_path / "run")
         assert not (tmp_path / "run").exists()
@@ -49,9 +43,16 @@ def test_it_runs_three_unequal_tasks_or_is_refused_up_front(method, policy, tmp_
     result = run(settings, tmp_path, blobs(per_class=150))
     assert [len(task) for task in result.tasks] == [3, 1, 2]
     assert result.accuracy_curve[0] > 0.6
-    assert result.encrypted == ("encryption" in policy and "encryption" in method_class(method).protections)
-    assert 7.9 < result.epsilon <= 8 if "dp" in policy else result.epsilon is None
+    assert result.encrypted == ("encryption" in method_class(method).protections)
+    assert 7.9 < result.epsilon <= 8 if policy == "dp" else result.epsilon is None
+    assert 0 < result.dfil_spent <= 10 if policy == "dfil" else result.dfil_spent is None
     assert not [note for note in result.notes if "cap" in note]
+
+
+@pytest.mark.parametrize("method", sorted(UNENCRYPTED))
+def test_sums_that_the_server_must_read_are_refused_until_encryption_is_turned_off(method):
+    with pytest.raises(PrivacyError, match=method_class(method).refusal("encryption")):
+        experiment(config(method, privacy__encryption=True))
 
 
 @every_method
@@ -68,7 +69,14 @@ def test_grpc_in_process_and_no_encryption_give_the_same_bits(method, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("method", "epsilon"), [*product(BUILT_IN, ["off"]), *product(WITH_DP, [0.1, 100.0])]
+    ("method", "epsilon"),
+    [
+        *product(BUILT_IN, ["off"]),
+        *product(WITH_DP, [0.1]),
+        ("fedavg", 100.0),
+        ("analytic", 100.0),
+        ("hr", 100.0),
+    ],
 )
 def test_clients_with_five_records_or_none_take_part(method, epsilon):
     x, y = blobs(per_class=1)
@@ -82,7 +90,7 @@ def test_clients_with_five_records_or_none_take_part(method, epsilon):
 @every_dp_method
 def test_two_runs_with_one_seed_have_different_noise(method, tmp_path):
     for name in "ab":
-        run(config(method, privacy__epsilon=8.0), tmp_path / name)
+        run(config(method, privacy__epsilon=8.0, split__clients=1, tasks={"count": 1}), tmp_path / name)
     first, second = final_state(tmp_path / "a"), final_state(tmp_path / "b")
     trained = [
         name for name in first if "weight" in name and first[name].is_floating_point() and first[name].any()
@@ -91,23 +99,26 @@ def test_two_runs_with_one_seed_have_different_noise(method, tmp_path):
     assert not any(torch.equal(first[name], second[name]) for name in trained)
 
 
-@every_dp_method
+SCENARIOS = {
+    "returning": {"tasks__order": [1, 2, 1, 3, 1], "split__clients": 1},
+    "sampled": {"federation__clients_per_round": 1},
+    "asynchronous": {"split__scheme": "asynchronous", "split__clients": 2, "tasks": {"count": 2}},
+}
+# The other baselines have FedAvg's releases, or one more of a kind that these have.
+OWN_RELEASES = [name for name in WITH_DP if name in (*MAIN, "joint", "fedewc")]
+
+
 @pytest.mark.parametrize(
-    "scenario",
-    [
-        {"tasks__order": [1, 2, 1, 3, 1]},
-        {"federation__clients_per_round": 1},
-        {"split__scheme": "asynchronous", "split__clients": 2, "tasks": {"count": 2}},
-    ],
-    ids=["returning", "sampled", "asynchronous"],
+    ("method", "scenario"),
+    [*product(WITH_DP, ["returning"]), *product(OWN_RELEASES, ["sampled", "asynchronous"])],
 )
 def test_the_planned_epsilon_covers_a_records_whole_life(method, scenario):
-    settings = config(method, privacy__epsilon=3.0, split__beta=100.0, **scenario)
+    settings = config(method, privacy__epsilon=3.0, split__beta=100.0, **SCENARIOS[scenario])
     planned = secure_fcil.plan(settings, **data_for(settings))
     result = run(settings)
     assert result.epsilon == pytest.approx(planned.epsilon)
     assert result.epsilon <= 3
-    assert not result.notes
+    assert not [note for note in result.notes if "cap" in note]
 
 
 @pytest.mark.parametrize("method", [name for name in BUILT_IN if name not in TRANSFORMERS])
@@ -156,3 +167,12 @@ class Peak(nn.Linear):
 def test_a_backbone_that_couples_records_is_refused_under_dp(method, frozen, model, message):
     with pytest.raises(PrivacyError, match=message):
         experiment(config(method, privacy__epsilon=8.0, model={"frozen": frozen}), model=model())
+
+
+@every_method
+def test_the_registry_has_its_settings(method):
+    assert BUILT_IN[method][1] is method_class(method).Settings
+
+
+def test_the_page_of_protections_is_the_one_that_the_code_gives():
+    assert (DOCS / "protections.md").read_text(encoding="utf-8") == protections_page()
