@@ -3,13 +3,19 @@ BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/secure_fcil/transport/v1/federation.proto
 STUBS := secure_fcil/transport/v1
 
-.PHONY: demo test lint stubs check-stubs check-wheel
+.PHONY: demo test bench results lint stubs check-stubs check-wheel
 
 demo: .venv/installed
 	$(BIN)/secure-fcil demo
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+
+bench: .venv/installed-dev
+	for name in features scaling federation encryption transport dpsgd dfil; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+results: .venv/installed-dev
+	$(BIN)/python -m benchmarks.results
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

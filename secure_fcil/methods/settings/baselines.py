@@ -93,6 +93,7 @@ class TransformerSettings(TrainingSettings):
     rounds: int = Field(3, ge=1, le=10_000)
     epochs: PositiveInt = 1
     batch_size: PositiveInt = 32
+    dp_steps: int = Field(8, ge=1, le=10_000)
     blocks: PositiveInt = 2
 
 
