@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/secure_fcil/transport/v1/federation.proto
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 STUBS := secure_fcil/transport/v1
 
-.PHONY: demo test bench results lint stubs check-stubs check-wheel
+.PHONY: demo test test-slow bench results lint stubs check-stubs check-wheel
 
 demo: .venv/installed
 	$(BIN)/secure-fcil demo
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow
 
 bench: .venv/installed-dev
 	for name in features scaling federation encryption transport dpsgd dfil; do $(BIN)/python -m benchmarks.$$name || exit; done

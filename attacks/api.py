@@ -30,7 +30,7 @@ def attack(
     client: str | None = None,
     show_records: bool = False,
     attacks: OwnAttacks | None = None,
-    model: "nn.Module | None" = None,
+    model: nn.Module | None = None,
     train: object = None,
     test: object = None,
     progress: bool = False,
@@ -55,13 +55,13 @@ def attack(
 
 
 def attack_encoder(
-    encoder: "Function",
+    encoder: Function,
     victims: object,
     auxiliary: object,
     *,
     dfil: float | None,
     releases: int = 1,
-    decoder: "Function | None" = None,
+    decoder: Function | None = None,
     attacks: OwnAttacks | None = None,
     seed: int = 42,
     progress: bool = False,
@@ -93,12 +93,12 @@ def sweep(
     jobs: int | None = None,
     ray: str | None = None,
     show_records: bool = False,
-    model: "nn.Module | None" = None,
+    model: nn.Module | None = None,
     train: object = None,
     test: object = None,
     progress: bool = False,
     **options: Any,
-) -> "SweepResult":
+) -> SweepResult:
     """Train and attack each combination of the values, `jobs` at a time. Given the same `out` again, resume.
 
     `vary` gives the values of any other keys of the config. With `ray`, the address of a Ray cluster, the

@@ -22,5 +22,5 @@ class Options(Section):
         return self.model_dump(exclude_unset=True)
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> "Options":
+    def of(cls, given: dict[str, Any]) -> Options:
         return validated(cls, {name: value for name, value in given.items() if value is not None})

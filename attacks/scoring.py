@@ -33,13 +33,13 @@ class Scorer:
     columns: Sequence[str] = ()
     unordered: bool = False
 
-    def only(self, chosen: Tensor) -> "Scorer":
+    def only(self, chosen: Tensor) -> Scorer:
         """With the same gallery."""
         return replace(
             self, victims=self.victims[chosen], decoys=torch.cat([self.victims[~chosen], self.decoys])
         )
 
-    def of_decoys(self, places: Tensor) -> "Scorer":
+    def of_decoys(self, places: Tensor) -> Scorer:
         """The same gallery, with these decoys as the victims of a control."""
         rest = self.decoys[~torch.isin(torch.arange(len(self.decoys)), places.cpu())]
         return replace(self, victims=self.decoys[places], decoys=torch.cat([self.victims, rest]))

@@ -32,12 +32,12 @@ def run(
     *,
     overrides: Overrides = (),
     in_process: bool = False,
-    model: "nn.Module | None" = None,
+    model: nn.Module | None = None,
     train: object = None,
     test: object = None,
     progress: bool = False,
     ray: str | None = None,
-) -> "Result":
+) -> Result:
     """Run a federation on this machine. Given the same `out` again, resume it.
 
     `config` is a TOML file, a dict of the same shape or a `Config`. `overrides` are "key=value" texts or a
@@ -67,7 +67,7 @@ def run(
         return launch(prepare(checked, model=model, train=train, test=test), folder, parties, shown, started)
 
 
-def demo(out: Folder | None = None, *, progress: bool = True) -> "Result":
+def demo(out: Folder | None = None, *, progress: bool = True) -> Result:
     """Three clients learn scikit-learn's digits in five tasks, encrypted and offline."""
     return run(DEMO, out, progress=progress)
 
@@ -76,10 +76,10 @@ def plan(
     config: ConfigSource,
     *,
     overrides: Overrides = (),
-    model: "nn.Module | None" = None,
+    model: nn.Module | None = None,
     train: object = None,
     test: object = None,
-) -> "Plan":
+) -> Plan:
     """What `run` would send, what would protect it, and the noise. Nothing is trained or sent."""
     checked = load_config(config, overrides, train=None if train is None else IN_MEMORY)
     from secure_fcil.early_checks import check_early
@@ -119,7 +119,7 @@ def export(
     out: Folder,
     *,
     client: str | None = None,
-    model: "nn.Module | None" = None,
+    model: nn.Module | None = None,
     train: object = None,
     test: object = None,
 ) -> Path:
@@ -141,7 +141,7 @@ def export(
 
 def predict(
     model: Folder, inputs: Folder, out: Folder | None = None, *, decimal: str | None = None
-) -> "Predictions":
+) -> Predictions:
     """Label a folder of images, an image, a table or an .npz file with the model that `export` wrote.
 
     `out` is a CSV file to write. `decimal` is a table's decimal mark, "." or ",", if it leaves that open.

@@ -19,6 +19,7 @@ def kinds_of_output(notebook):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_it_runs_from_top_to_bottom_and_is_stored_with_its_outputs(path, tmp_path):
     stored, fresh = (nbformat.read(path, as_version=4) for _ in range(2))
     NotebookClient(fresh, resources={"metadata": {"path": tmp_path}}).execute()

@@ -24,7 +24,7 @@ class Spread:
     rest: float
 
     @classmethod
-    def of(cls, deviations: Tensor) -> "Spread":
+    def of(cls, deviations: Tensor) -> Spread:
         rows = deviations.flatten(1)[: max(64, _MAX_SAMPLE_VALUES // deviations[0].numel())]
         count, width = rows.shape
         # Smaller eigenvalues than these are mostly the chance of the sample.
@@ -53,7 +53,7 @@ class Prior:
     pixels: bool
 
     @classmethod
-    def without(cls, x: Tensor, labels: Tensor, pixels: bool, victims: Tensor) -> "Prior":
+    def without(cls, x: Tensor, labels: Tensor, pixels: bool, victims: Tensor) -> Prior:
         """Exact copies of a victim are left out."""
         known = {row.tobytes() for row in victims.cpu().numpy()}
         kept = torch.tensor([row.tobytes() not in known for row in x.cpu().numpy()], dtype=torch.bool)

@@ -24,7 +24,7 @@ class Release:
     noise_std: float
     present: Tensor
 
-    def subset(self, rows: slice) -> "Release":
+    def subset(self, rows: slice) -> Release:
         return replace(self, values=self.values[rows], present=self.present[rows])
 
 
@@ -43,10 +43,10 @@ class View:
         """[victims, releases]"""
         return torch.stack([release.present for release in self.releases], dim=1)
 
-    def subset(self, rows: slice) -> "View":
+    def subset(self, rows: slice) -> View:
         return replace(self, releases=[each.subset(rows) for each in self.releases], labels=self.labels[rows])
 
-    def of_records(self, x: Tensor, labels: Tensor, *, noise: bool) -> "View":
+    def of_records(self, x: Tensor, labels: Tensor, *, noise: bool) -> View:
         """The view that the same encoders would give of other records, each released as some victim was."""
         releases = []
         for release in self.releases:

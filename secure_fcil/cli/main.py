@@ -189,7 +189,7 @@ app.command()(models.predict)
 app.add_typer(sites.app)
 
 
-def _conclude(result: "Result", out: Path, *lines: str) -> None:
+def _conclude(result: Result, out: Path, *lines: str) -> None:
     from secure_fcil.cli.tables import show_result
 
     show_result(result)

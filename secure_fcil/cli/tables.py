@@ -32,7 +32,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     _print(table)
 
 
-def _guarantees(run: "Plan | Result", dfil: float | None) -> str:
+def _guarantees(run: Plan | Result, dfil: float | None) -> str:
     privacy = "off" if run.epsilon is None else f"epsilon {spent(run.epsilon)} at delta {run.delta:g}"
     total = "off" if dfil is None else f"{spent(dfil)} for a record in all"
     return f"Encryption: {'on' if run.encrypted else 'off'}. Differential privacy: {privacy}. dFIL: {total}."
@@ -43,7 +43,7 @@ def _contents(names: Sequence[str]) -> str:
     return ", ".join(names[-_MAX_CONTENTS:]) + (f" and {more} more" if more > 0 else "")
 
 
-def show_plan(plan: "Plan") -> None:
+def show_plan(plan: Plan) -> None:
     classes = counted(len({name for task in plan.tasks for name in task}), "class", "classes")
     _print(
         f"{plan.method}: {counted(plan.clients, 'client')}, {classes} in {counted(len(plan.tasks), 'task')}."
@@ -94,7 +94,7 @@ def show_methods(methods: Iterable[dict[str, Any]]) -> None:
     )
 
 
-def show_result(result: "Result") -> None:
+def show_result(result: Result) -> None:
     _print(
         f"Last accuracy {percent(result.last_accuracy)}, average {percent(result.average_accuracy)}, "
         f"forgetting {percent(result.forgetting)}."
@@ -105,7 +105,7 @@ def show_result(result: "Result") -> None:
         _print(f"Note: {note}")
 
 
-def show_attack(result: "AttackResult") -> None:
+def show_attack(result: AttackResult) -> None:
     for found in result.findings:
         _print(f"{found.view}. Guessing the mean gives an MSE of {figure(found.prior_mse)}.")
         named = [(score.name, score) for score in (*found.attacks, found.baseline)]
@@ -135,7 +135,7 @@ def show_attack(result: "AttackResult") -> None:
     _print(f"Verdict on {result.target}: {result.verdict}. {result.reason}")
 
 
-def show_sweep(sweep: "SweepResult") -> None:
+def show_sweep(sweep: SweepResult) -> None:
     from attacks.sweeps.files import HEADINGS, table
 
     # So that it fits in 80 columns.
@@ -160,7 +160,7 @@ def show_status(progress: dict[str, Any]) -> None:
     )
 
 
-def show_own_results(results: "OwnResults") -> None:
+def show_own_results(results: OwnResults) -> None:
     _print(f"{counted(results.usable, 'record')} to train on, and {results.held_out:,} to test on.")
     for reason, count in results.skipped.items():
         _print(f"Skipped {count:,}: {reason}.")

@@ -64,7 +64,7 @@ def _key(images: EncodedImages, size: tuple[int, int] | None, channels: int | No
 def _whole(path: Path) -> bool:
     try:
         np.load(path, mmap_mode="r")
-    except (FileNotFoundError, EOFError, ValueError):
+    except FileNotFoundError, EOFError, ValueError:
         return False
     return True
 

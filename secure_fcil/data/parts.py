@@ -49,7 +49,7 @@ class EncodedImages:
 class Cells:
     """A table's input columns. `semicolons` marks a file from a place where 1.234 may mean 1234."""
 
-    columns: "dict[str, pa.ChunkedArray]"
+    columns: dict[str, pa.ChunkedArray]
     semicolons: bool = False
 
 

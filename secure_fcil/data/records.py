@@ -26,7 +26,7 @@ class Records:
     transform: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
-    def of(cls, source: np.ndarray | Path, labels: np.ndarray) -> "Records":
+    def of(cls, source: np.ndarray | Path, labels: np.ndarray) -> Records:
         return cls(source, np.arange(len(labels)), np.asarray(labels, dtype=np.int64))
 
     def __len__(self) -> int:
@@ -36,10 +36,10 @@ class Records:
     def array(self) -> np.ndarray:
         return np.load(self.source, mmap_mode="r") if isinstance(self.source, Path) else self.source
 
-    def subset(self, positions: np.ndarray | slice) -> "Records":
+    def subset(self, positions: np.ndarray | slice) -> Records:
         return replace(self, rows=self.rows[positions], labels=self.labels[positions])
 
-    def detached(self) -> "Records":
+    def detached(self) -> Records:
         """The same records without the rest of an array in memory, to hand to another process."""
         if isinstance(self.source, Path):
             return self
@@ -56,7 +56,7 @@ class Records:
             x = x / 255
         return self.transform(x) if self.transform else x.float(), torch.from_numpy(self.labels.copy())
 
-    def split(self, size: int = 1024) -> Iterator["Records"]:
+    def split(self, size: int = 1024) -> Iterator[Records]:
         """Consecutive parts of at most `size` records, and fewer where inputs are large."""
         size = max(1, min(size, BATCH_VALUES // int(np.prod(self.array.shape[1:]))))
         return (self.subset(slice(start, start + size)) for start in range(0, len(self), size))

@@ -48,7 +48,7 @@ class Agreement:
     keys: KeyFile | None
 
     @classmethod
-    def of(cls, site: Site) -> "Agreement":
+    def of(cls, site: Site) -> Agreement:
         config, deployment = site.settings()
         if not deployment.members:
             raise ConfigError(

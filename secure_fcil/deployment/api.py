@@ -90,7 +90,7 @@ def keygen(site: Folder = ".") -> Path:
 
 def add_task(
     classes: Sequence[str], site: Folder = ".", *, without_records: bool = False, overrides: Overrides = ()
-) -> "AddedTask":
+) -> AddedTask:
     """Give the site a task of new classes. Every site must add the same."""
     from secure_fcil.deployment import new_tasks
 
@@ -105,7 +105,7 @@ def server(site: Folder = ".", *, overrides: Overrides = ()) -> None:
     host(place)
 
 
-def client(site: Folder = ".", *, overrides: Overrides = ()) -> "OwnResults":
+def client(site: Folder = ".", *, overrides: Overrides = ()) -> OwnResults:
     """Take part until this site has the last task's model. After a crash, call it again."""
     (place := Site.at(site, overrides)).settings()
     from secure_fcil.deployment.joining import take_part
@@ -113,7 +113,7 @@ def client(site: Folder = ".", *, overrides: Overrides = ()) -> "OwnResults":
     return take_part(place)
 
 
-def doctor(site: Folder = ".", *, overrides: Overrides = ()) -> list["Finding"]:
+def doctor(site: Folder = ".", *, overrides: Overrides = ()) -> list[Finding]:
     """Check the site's files, its data and its way to the server. Nothing is changed."""
     from secure_fcil.deployment.doctor import examine
 

@@ -82,7 +82,7 @@ class _Link(GrpcLink):
 
 
 @contextmanager
-def _session(site: Site, stamp: object) -> Iterator["_Session"]:
+def _session(site: Site, stamp: object) -> Iterator[_Session]:
     deployment = site.settings()[1]
     with (
         closing(_Link(site, deployment.address, stamp)) as link,

@@ -41,7 +41,7 @@ class OwnResults(BaseModel):
     tasks: dict[int, TaskResult] = {}
 
     @classmethod
-    def of(cls, site: Site, run: str) -> "OwnResults":
+    def of(cls, site: Site, run: str) -> OwnResults:
         path = site / _file(run)
         return load_stored(cls, path, FORMAT_VERSION) if path.exists() else cls()
 

@@ -23,7 +23,7 @@ class Roster(BaseModel):
     revoked: list[str] = []
 
     @classmethod
-    def of(cls, site: Site) -> "Roster":
+    def of(cls, site: Site) -> Roster:
         return load_stored(cls, site / _FILE, FORMAT_VERSION) if (site / _FILE).exists() else cls()
 
     def save(self, site: Site) -> None:

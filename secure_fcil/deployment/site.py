@@ -27,7 +27,7 @@ class Site:
     overrides: Overrides = ()
 
     @classmethod
-    def at(cls, folder: str | PathLike[str], overrides: Overrides = ()) -> "Site":
+    def at(cls, folder: str | PathLike[str], overrides: Overrides = ()) -> Site:
         path = Path(folder).resolve()
         if path.is_file():
             raise ConfigError(f"{path} is a file. Give the site's folder, which holds its {CONFIG}.")

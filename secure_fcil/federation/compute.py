@@ -18,7 +18,7 @@ _MOST_THREADS = torch.get_num_threads()
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def thread_share(side_by_side: int) -> int:

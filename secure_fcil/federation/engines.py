@@ -36,7 +36,7 @@ class Engine(ABC):
         self.traffic = (0, 0)
 
     @abstractmethod
-    def start(self, make_server: Callable[[], Server], crew: "Crew", folder: Path) -> str:
+    def start(self, make_server: Callable[[], Server], crew: Crew, folder: Path) -> str:
         """Start the server and the clients of the run in `folder`, and say how they run."""
 
     def progress(self) -> Iterator[int]:
@@ -69,7 +69,7 @@ class _Dialled(Engine):
         self._server = server
 
     def _listen(
-        self, make_server: Callable[[], Server], crew: "Crew", host: str
+        self, make_server: Callable[[], Server], crew: Crew, host: str
     ) -> tuple[str, dict[str, Identity]]:
         """The server's address, and each client's identity."""
         authority = Authority()
@@ -80,11 +80,11 @@ class _Dialled(Engine):
         identities = {member.name: authority.client(member.name) for member in crew.members}
         return f"{host}:{self._next().value}", identities
 
-    def _described(self, address: str, crew: "Crew", workers: str) -> str:
+    def _described(self, address: str, crew: Crew, workers: str) -> str:
         return f"a server process on {address} and {len(crew.members)} clients in {workers}, over mutual TLS"
 
 
-def _hands(crew: "Crew", workers: int) -> list[range]:
+def _hands(crew: Crew, workers: int) -> list[range]:
     """The places of each worker's clients."""
     clients = len(crew.members)
     count = min(clients, crew.program.config.federation.workers or workers)
@@ -96,7 +96,7 @@ class _Processes(_Dialled):
         super().__init__(events, server)
         self._clients = clients
 
-    def start(self, make_server: Callable[[], Server], crew: "Crew", folder: Path) -> str:
+    def start(self, make_server: Callable[[], Server], crew: Crew, folder: Path) -> str:
         from secure_fcil.federation.compute import cores
 
         address, identities = self._listen(make_server, crew, HOST)
@@ -109,7 +109,7 @@ class _Processes(_Dialled):
         return self._described(address, crew, f"{len(hands)} processes")
 
 
-def _dial(address: str, crew: "Crew", hand: Sequence[tuple[Any, Identity]]) -> None:
+def _dial(address: str, crew: Crew, hand: Sequence[tuple[Any, Identity]]) -> None:
     identities = {member.name: identity for member, identity in hand}
     replace(crew, members=[member for member, _ in hand]).dial(address, identities)
 
@@ -119,7 +119,7 @@ class _Nodes(_Dialled):
         super().__init__(events, server)
         self._nodes, self._stack = nodes, stack
 
-    def start(self, make_server: Callable[[], Server], crew: "Crew", folder: Path) -> str:
+    def start(self, make_server: Callable[[], Server], crew: Crew, folder: Path) -> str:
         from secure_fcil.federation.remote import remote_crew
 
         address, identities = self._listen(make_server, crew, self._nodes.own_host)
@@ -139,7 +139,7 @@ class _Threads(Engine):
         self._threads: list[threading.Thread] = []
         self._stopped = threading.Event()
 
-    def start(self, make_server: Callable[[], Server], crew: "Crew", folder: Path) -> str:
+    def start(self, make_server: Callable[[], Server], crew: Crew, folder: Path) -> str:
         self._server = server = make_server()
         self._clients = crew.start(lambda name: nullcontext(LocalLink(server, name)), self._stopped)
 

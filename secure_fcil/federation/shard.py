@@ -31,7 +31,7 @@ class Shard:
         own = self.tasks[exchange.tasks_read]
         return np.unique(np.concatenate(own)) if exchange.cumulative else own[0]
 
-    def detached(self) -> "Shard":
+    def detached(self) -> Shard:
         return replace(self, records=self.records.detached())
 
 

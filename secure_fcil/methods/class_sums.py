@@ -31,7 +31,7 @@ class ClassSums:
     noise_variance: Tensor
 
     @classmethod
-    def of(cls, state: State) -> "ClassSums":
+    def of(cls, state: State) -> ClassSums:
         table = state[NAME]
         return cls(table[:, :-2], table[:, -2], table[:, -1])
 

@@ -43,7 +43,7 @@ BUILT_IN: dict[str, tuple[str, type[Section]]] = {
 PROTECTIONS = ("encryption", "dp", "dfil")
 
 
-def method_class(name: str) -> "type[Method[Any]]":
+def method_class(name: str) -> type[Method[Any]]:
     if name not in BUILT_IN and ":" not in name:
         raise ConfigError(
             f"method.name = {name!r} is not a method. {suggest(name, BUILT_IN)} "
@@ -69,7 +69,7 @@ def describe_methods() -> list[dict[str, Any]]:
     return [_describe(name, method_class(name)) for name in BUILT_IN]
 
 
-def _describe(name: str, method: "type[Method[Any]]") -> dict[str, Any]:
+def _describe(name: str, method: type[Method[Any]]) -> dict[str, Any]:
     return {
         "name": name,
         "summary": method.summary,

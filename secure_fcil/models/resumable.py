@@ -43,7 +43,7 @@ def write_rows(path: Path, shape: tuple[int, int], rows_from: Callable[[int], It
 def _is_complete(path: Path, shape: tuple[int, int]) -> bool:
     try:
         return np.load(path, mmap_mode="r").shape == shape
-    except (FileNotFoundError, ValueError, EOFError):
+    except FileNotFoundError, ValueError, EOFError:
         return False
 
 

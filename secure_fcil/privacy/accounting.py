@@ -57,7 +57,7 @@ def _epsilon(entries: tuple[tuple[float, float, int], ...], delta: float) -> flo
         slack = max(_RELATIVE_SLACK * bound, grid_times_slack / _MAX_GRID)
         try:
             tight = float(numerical.get_epsilon(delta, eps_error=slack))
-        except (RuntimeError, ValueError):
+        except RuntimeError, ValueError:
             # It declines where floating-point error would outweigh delta. The Rényi bound still holds.
             return bound
     return min(bound, tight) if tight > 0 else bound

@@ -38,7 +38,7 @@ class FederationKey:
         write_atomically(path, [_HEADER, self.secret])
 
     @classmethod
-    def load(cls, path: Path) -> "FederationKey":
+    def load(cls, path: Path) -> FederationKey:
         data = path.read_bytes() if path.is_file() else b""
         if not data.startswith(_HEADER) or len(data) != len(_HEADER) + _SECRET_BYTES:
             raise PrivacyError(f"{path} is missing or is not a federation key. Restore it from a backup.")

@@ -95,7 +95,7 @@ class EncryptedSeal(StateSeal):
         return map(self._encrypt, runs, checks)
 
     def reseal(
-        self, blocks: Sequence[bytes], new: "EncryptedSeal", layout: Layout, exchange: int
+        self, blocks: Sequence[bytes], new: EncryptedSeal, layout: Layout, exchange: int
     ) -> list[bytes]:
         """An upload under a new key, with the same values and so the same noise."""
         runs = map(self._decrypt, blocks, self._check_values(layout, exchange))

@@ -45,7 +45,7 @@ def csv_cell(value: object) -> object:
     return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def rate(estimate: "Estimate") -> str:
+def rate(estimate: Estimate) -> str:
     return f"{percent(estimate.value)} ({percent(estimate.low)} to {percent(estimate.high)})"
 
 
@@ -53,5 +53,5 @@ def figure(value: float | None) -> str:
     return MISSING if value is None else f"{value:.3g}"
 
 
-def interval(estimate: "Estimate | None") -> str:
+def interval(estimate: Estimate | None) -> str:
     return MISSING if estimate is None else f"{figure(estimate.value)} ± {estimate.high - estimate.value:.2g}"

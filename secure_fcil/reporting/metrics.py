@@ -19,7 +19,7 @@ class Score:
     correct_task_aware: np.ndarray
     total: np.ndarray
 
-    def __add__(self, other: "Score") -> "Score":
+    def __add__(self, other: Score) -> Score:
         """The score of two batches, or two clients, together."""
         return Score(
             self.correct + other.correct,

@@ -44,7 +44,7 @@ class Certificate:
 
     @staticmethod
     @lru_cache(maxsize=1024)
-    def read(pem: bytes) -> "Certificate":
+    def read(pem: bytes) -> Certificate:
         return Certificate(x509.load_pem_x509_certificate(pem))
 
     @property
@@ -73,10 +73,10 @@ class Certificate:
         signing = self.parsed.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
         return hashlib.sha256(signing + self.wrapping_key).digest()[:20].hex("-", 2)
 
-    def issued_by(self, authority: "Certificate") -> bool:
+    def issued_by(self, authority: Certificate) -> bool:
         try:
             self.parsed.verify_directly_issued_by(authority.parsed)
-        except (InvalidSignature, ValueError):
+        except InvalidSignature, ValueError:
             return False
         return True
 

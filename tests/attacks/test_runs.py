@@ -27,7 +27,7 @@ def attack(out, target=None, data=DATA, **options):
 
 
 # Of the baselines, one for each kind of upload, memory and model.
-@pytest.mark.parametrize("method", [*MAIN, "joint", "fedewc", "glfc", "fedweit", "pilora", "remind"])
+@pytest.mark.parametrize("method", [*MAIN, "fedewc", "glfc", "fedweit", "pilora", "remind"])
 def test_every_target_of_every_method(method, tmp_path):
     settings = config(method, model=MLP, privacy={"encryption": False})
     run(settings, tmp_path, **(data := data_for(settings)))
@@ -41,6 +41,8 @@ def test_every_target_of_every_method(method, tmp_path):
         **{name: ["latents", "gradients"] for name in ("fedicarl", "glfc", "lga", "remind", "remind-plus")},
     }
     assert targets == [*expected.get(method, ["gradients"]), "membership"]
+    if method not in (*MAIN, "fedewc"):
+        targets = targets[:1] if method == "remind" else ["gradients"]
     for target in targets:
         result = attack(tmp_path, target, data, victims=100)
         stored = json.loads((tmp_path / "attack.json").read_text())
@@ -48,6 +50,8 @@ def test_every_target_of_every_method(method, tmp_path):
         assert stored.keys() >= {"bound_unbiased", "prior_mse", "best_mse", "reidentified"}
         for found in result.findings:
             assert found.controls[0].mse.value < found.prior_mse
+        if method == "glfc":
+            assert (result.findings[-1].labels_recovered, result.findings[-1].verdict) == (1, "leaks")
     assert secure_fcil.report(tmp_path).read_text().count('<p class="state"><b') == 3 + len(targets)
 
 

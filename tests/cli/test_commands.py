@@ -60,7 +60,7 @@ def test_the_demo_learns_the_digits_encrypted(start, tmp_path):
     (out,) = (tmp_path / "runs").iterdir()
     result = json.loads((out / "result.json").read_text())
     assert status == 0
-    assert "3 client processes, over mutual TLS" in output
+    assert "3 clients in 3 processes, over mutual TLS" in output
     assert result["encrypted"]
     assert result["last_accuracy"] > 0.9
     assert result["epsilon"] is result["dfil_spent"] is None

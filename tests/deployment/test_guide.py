@@ -17,6 +17,7 @@ PRIVATE = "mount -t tmpfs none /run"
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
 
 
+@pytest.mark.slow
 def test_three_clients_in_their_own_namespaces_learn_add_a_task_export_and_predict(tmp_path):
     environment = os.environ | {"PATH": PATH}
     probe = [

@@ -17,6 +17,7 @@ from tests.support import blobs
 DIGITS = {"data": {"train": "digits"}, "tasks": {"count": 2}}
 
 
+@pytest.mark.slow
 def test_runs_and_sweeps_on_two_nodes_with_killed_tasks_and_lost_ledgers(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*APART, "true"], capture_output=True).returncode:
         pytest.skip("This machine does not let the tests make network namespaces.")

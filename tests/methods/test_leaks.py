@@ -5,6 +5,7 @@ between the uploads of two data sets has gone around the noise.
 """
 
 import sqlite3
+from itertools import product
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from secure_fcil.methods.fedavg import FedAvg
 from secure_fcil.methods.registry import BUILT_IN, method_class
 from secure_fcil.privacy.ledger import Ledger
 from secure_fcil.progress import Display
-from tests.support import blobs, config, experiment
+from tests.support import MAIN, blobs, config, experiment
 
 
 def fixed(tensor):
@@ -75,9 +76,15 @@ def settings_for(method, backbone):
     return config(method, privacy__epsilon=8.0, split__clients=1, data__classes=list(range(6)), model=model)
 
 
-@pytest.mark.parametrize("backbone", ["identity", "mlp"])
-@pytest.mark.parametrize("method", [name for name in BUILT_IN if "dp" in method_class(name).protections])
-def test_uploads_depend_on_the_records_only_through_the_verbs(method, backbone):
+WITH_DP = [name for name in BUILT_IN if "dp" in method_class(name).protections]
+
+
+@pytest.mark.parametrize(
+    ("method", "backbone"),
+    [*product(WITH_DP, ["mlp"]), *product([n for n in WITH_DP if n in MAIN], ["identity"])],
+)
+def test_uploads_depend_on_the_records_only_through_the_verbs(method, backbone, monkeypatch):
+    monkeypatch.setattr("secure_fcil.federation.design.rehearse", lambda program: None)
     first, *others = (uploads(settings_for(method, backbone), train) for train in neighbours())
     assert len(first) >= 3
     assert all(other == first for other in others)

@@ -23,7 +23,7 @@ class Memory:
     labels: Tensor
 
     @classmethod
-    def of(cls, local: State, device: torch.device) -> "Memory":
+    def of(cls, local: State, device: torch.device) -> Memory:
         codes, labels = (local.get(name, torch.empty(0)) for name in (CODES, LABELS))
         return cls(codes.to(device, torch.float32), labels.to(device, torch.int64))
 

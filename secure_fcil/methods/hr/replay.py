@@ -20,7 +20,7 @@ class Examples:
     values: Tensor
     rows: Tensor
 
-    def __add__(self, other: "Examples") -> "Examples":
+    def __add__(self, other: Examples) -> Examples:
         return Examples(torch.cat([self.values, other.values]), torch.cat([self.rows, other.rows]))
 
 

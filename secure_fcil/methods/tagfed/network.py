@@ -25,7 +25,7 @@ class Network(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(self.encoder(x))
 
-    def train(self, mode: bool = True) -> "Network":
+    def train(self, mode: bool = True) -> Network:
         super().train(mode)
         self.encoder[0].train(mode and not self._frozen)
         return self

@@ -28,7 +28,7 @@ class Jacobians:
     def __len__(self) -> int:
         return len(self._x)
 
-    def measure(self, statistic: Callable[["Linearised"], Tensor], records: Tensor | None = None) -> Tensor:
+    def measure(self, statistic: Callable[[Linearised], Tensor], records: Tensor | None = None) -> Tensor:
         """The rows of `statistic`, on the CPU, for the records at these positions or for all."""
         x = self._x if records is None else self._x[records]
         with differentiating(), full_precision():
@@ -36,7 +36,7 @@ class Jacobians:
         check_finite(values, "Jacobian")
         return values
 
-    def _linearise(self, x: Tensor) -> "Linearised":
+    def _linearise(self, x: Tensor) -> Linearised:
         room = min(self._rows // len(x), self.inputs, self.outputs, BLOCK)
         return Linearised(self._encoder, x, copies=1 << (room.bit_length() - 1))
 

@@ -54,7 +54,7 @@ def test_pilora_gives_a_far_prototype_the_least_weight_whatever_its_records():
 
 def test_pilora_keeps_old_factors_and_makes_new_ones_orthogonal_to_them():
     def overlap(weight):
-        trace = Trace("pilora", **TWO, method__orthogonality_weight=weight)
+        trace = Trace("pilora", **TWO, method__orthogonality_weight=weight, method__epochs=6)
         layer = trace.method.layers[0]
         for old, new in (("old_down", "down.weight"), ("old_up", "up.weight")):
             assert torch.equal(trace.final[f"{layer}.{old}"], trace.end(0).after[f"{layer}.{new}"])
