@@ -38,7 +38,14 @@ _OWN = {
     "target": {"synthesis_rounds": 3, "warm_up_rounds": 1, "synthesis_steps": 2, "synthesis_batch": 16},
     "fedspace": {"pretraining_steps": 2},
     "fedweit": {"hidden": 16},
-    "ictrl": {"hidden": 16, "latent": 8, "components": 1},
+    "ictrl": {
+        "hidden": 16,
+        "latent": 8,
+        "components": 1,
+        "epochs": 2,
+        "learning_rate": 0.01,
+        "transcription_weight": 1.0,
+    },
     **{"glfc": _PROXY, "lga": _PROXY, "remind": _REMIND, "remind-plus": _REMIND},
     **{name: {"blocks": 1, "epochs": 2, "batch_size": 16} for name in TRANSFORMERS},
 }

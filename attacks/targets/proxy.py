@@ -26,7 +26,7 @@ def exchanges(program: Program) -> list[int]:
 
 
 def attack_run(run: FinishedRun, indices: Sequence[int], options: Options, shown: Display) -> Finding:
-    program, sent = run.experiment.program, {}
+    program, sent = run.experiment.program, dict[int, torch.Tensor]()
     for client in run.clients:
         own = np.unique(np.concatenate(run.hand(client)))
         for specimen in run.specimens(client, indices).values():
@@ -44,7 +44,7 @@ def attack_run(run: FinishedRun, indices: Sequence[int], options: Options, shown
     )
 
     def matched(gradients: torch.Tensor, stage: str) -> torch.Tensor:
-        found = []
+        found: list[torch.Tensor] = []
         for gradient, label in zip(gradients, encoder.labels(gradients).split(1), strict=True):
             shown.advance(stage, len(found), len(gradients))
             found.append(matching_inputs(objective, gradient, label, drawn.prior, options.effort / 4))

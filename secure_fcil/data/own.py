@@ -71,7 +71,7 @@ def load_own_data(settings: Config) -> OwnData:
         inputs = conformed(part, schema, "the federation's data", config, notes)
         used = np.flatnonzero(np.isin(labels, list(in_tasks)))
         # By first task, so that a task that is added moves no earlier record.
-        order = np.argsort([in_tasks[label] for label in labels[used]], kind="stable")
+        order = np.argsort([in_tasks[label] for label in labels[used].tolist()], kind="stable")
         return Records.of(inputs, labels).subset(used[order])
 
     train = usable(train_part)

@@ -1,5 +1,6 @@
 """Jobs on a Ray cluster that shares a file system with this machine. Ray is imported only when asked for."""
 
+import logging
 import math
 import os
 import socket
@@ -128,7 +129,7 @@ def cluster(address: str, name: str, events: Events) -> Iterator[Cluster]:
                 if address != "auto":
                     # Ray itself would go on trying for minutes.
                     socket.create_connection(host_and_port(address), _DIAL_SECONDS).close()
-                ray.init(address, logging_level="ERROR")
+                ray.init(address, logging_level=logging.ERROR)
             except ray.exceptions.AuthenticationError as error:
                 raise ConfigError(f"The Ray cluster at {address} wants its token. {error}") from error
             except (OSError, ValueError) as error:

@@ -92,14 +92,14 @@ class EncryptedSeal(StateSeal):
         """Refuse bad values at once; encrypt as the blocks are asked for, which overlaps with sending."""
         checks = self._check_values(layout, exchange)
         runs = _recut(layout.encode(values), [CIPHERTEXT_VALUES] * len(checks))
-        return map(self._encrypt, runs, checks)
+        return map(self._encrypt, runs, checks, strict=True)
 
     def reseal(
         self, blocks: Sequence[bytes], new: EncryptedSeal, layout: Layout, exchange: int
     ) -> list[bytes]:
         """An upload under a new key, with the same values and so the same noise."""
-        runs = map(self._decrypt, blocks, self._check_values(layout, exchange))
-        return list(map(new._encrypt, runs, new._check_values(layout, exchange)))
+        runs = map(self._decrypt, blocks, self._check_values(layout, exchange), strict=True)
+        return list(map(new._encrypt, runs, new._check_values(layout, exchange), strict=True))
 
     def _encrypt(self, run: np.ndarray, check: int) -> bytes:
         slots = np.zeros(ckks.DEGREE)

@@ -74,7 +74,7 @@ def predict_path(folder: Path, path: Path, out: Path | None, decimal: str | None
     )
     if (wrong := np.flatnonzero(~np.isfinite(predictions.scores))).size:
         raise DataError(
-            f"The model gives no finite score for record {predictions.records[wrong[0]]} of {path}. "
+            f"The model gives no finite score for record {predictions.records[int(wrong[0])]} of {path}. "
             "Check that its values are in the units of the training data."
         )
     if out is not None:

@@ -43,10 +43,9 @@ class InfLora(OnTransformer[InfLoraSettings]):
             model, self.layers, self.blocks.width, min(self.settings.rank, self.blocks.width)
         )
         for name, branch in zip(self.layers, branches, strict=True):
-            branch.down.requires_grad_(False).weight.zero_()  # type: ignore[operator]
+            branch.down.requires_grad_(False).weight.zero_()
             if MERGED + name in state:
-                weight = branch.layer.get_parameter("weight")
-                weight += state[MERGED + name].to(weight)
+                branch.layer.get_parameter("weight").add_(state[MERGED + name].to(self.context.device))
         model.load_state_dict(state, strict=False)
         return model
 
@@ -86,7 +85,7 @@ class InfLora(OnTransformer[InfLoraSettings]):
     def combine(self, exchange: Exchange, state: State, totals: Totals) -> State:
         if exchange.name != MOMENTS:
             return super().combine(exchange, state, totals)
-        changes, width, settings = {}, self.blocks.width, self.settings
+        changes, width, settings = State(), self.blocks.width, self.settings
         energy = settings.energy + (1 - settings.energy) * exchange.task / self.context.planned_tasks
         for block, moment in enumerate(totals[MOMENTS]):
             moment, used = (moment + moment.T) / 2, state.get(f"{USED}{block}", moment[:0]).double()

@@ -138,8 +138,10 @@ class RemindPlusSettings(RemindSettings):
 
 
 class IctrlSettings(BodySettings):
+    epochs: PositiveInt = 1
+    learning_rate: Rate | None = 0.001
     latent: Size | None = None
     components: Size = 4
     replayed: Size = 8
-    transcription_weight: Weight = 1.0
-    memory_weight: Weight = 8.0
+    transcription_weight: Weight = 10.0
+    memory_weight: Weight = 30.0
