@@ -27,6 +27,9 @@ def exchanges(program: Program) -> list[int]:
 
 def attack_run(run: FinishedRun, indices: Sequence[int], options: Options, shown: Display) -> Finding:
     program, sent = run.experiment.program, dict[int, torch.Tensor]()
+    proxied = cast(Proxied, program.method)
+    encoder = proxied.encoder(program.exchanges[indices[0]].task)
+    indices = [i for i in indices if proxied.encoder(program.exchanges[i].task).size == encoder.size]
     for client in run.clients:
         own = np.unique(np.concatenate(run.hand(client)))
         for specimen in run.specimens(client, indices).values():
@@ -35,7 +38,7 @@ def attack_run(run: FinishedRun, indices: Sequence[int], options: Options, shown
         raise nothing_kept("gradients for the proxy")
     victims = np.array(list(sent))[torch.randperm(len(sent))[: min(options.victims, _MOST_VICTIMS)].numpy()]
     gradients = torch.stack([sent[victim] for victim in victims.tolist()]).to(program.context.device)
-    drawn, encoder = run.cast(victims, np.array(list(sent)), options), cast(Proxied, program.method).encoder
+    drawn = run.cast(victims, np.array(list(sent)), options)
     objective = Objective(
         list(encoder.network.parameters()),
         lambda x, y: cross_entropy(encoder.network(x), y, reduction="none"),

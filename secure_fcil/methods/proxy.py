@@ -6,7 +6,6 @@ network. That is gradient inversion by design: only dFIL's noise on the record s
 
 import math
 from abc import abstractmethod
-from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -31,7 +30,7 @@ _CHANNELS, _HIDDEN = 12, 32
 class GradientEncoder:
     """A small network with sigmoids and public random weights, as in Zhu et al. (2019)."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, classes: int) -> None:
         self._shape, self._device = context.input_shape, context.device
         with seeded(context.seed, torch.device("cpu")), torch.no_grad():
             if len(self._shape) == 3:
@@ -42,9 +41,9 @@ class GradientEncoder:
             body = nn.Sequential(*(part for layer in layers for part in (layer, nn.Sigmoid())), nn.Flatten())
             for weight in body.parameters() if len(self._shape) == 3 else ():
                 weight.uniform_(-0.5, 0.5)
-            head = nn.Linear(body(torch.zeros(1, *self._shape)).shape[1], context.planned_classes)
+            head = nn.Linear(body(torch.zeros(1, *self._shape)).shape[1], classes)
         self.network = body.append(head).to(self._device)
-        self.classes, self.size = context.planned_classes, sum(w.numel() for w in self.network.parameters())
+        self.classes, self.size = classes, sum(w.numel() for w in self.network.parameters())
 
     def gradients(self, x: Tensor, labels: Tensor) -> Tensor:
         """A row for each record."""
@@ -97,9 +96,10 @@ class Proxied[S: GlfcSettings](exemplars.Rehearsing[S]):
             {SCORE, REBUILT, REBUILT_LABELS, *(BEST + name for name in self.initial)}
         )
 
-    @cached_property
-    def encoder(self) -> GradientEncoder:
-        return GradientEncoder(self.context)
+    def encoder(self, task: int) -> GradientEncoder:
+        """It changes only if a deployment gains more classes than it planned."""
+        context = self.context
+        return GradientEncoder(context, max(context.planned_classes, 1 + max(context.arrived(task))))
 
     @abstractmethod
     def losses(self, hard: Tensor, soft: Tensor, errors: Tensor, old_tasks: Tensor, task: int) -> Tensor:
@@ -111,7 +111,11 @@ class Proxied[S: GlfcSettings](exemplars.Rehearsing[S]):
 
     def rounds(self, task: int) -> list[Exchange]:
         first, *rest = super().rounds(task)
-        return [first, Exchange(GRADIENTS, task, {GRADIENTS: Rows((self.encoder.size,))}, (_SAMPLE,)), *rest]
+        return [
+            first,
+            Exchange(GRADIENTS, task, {GRADIENTS: Rows((self.encoder(task).size,))}, (_SAMPLE,)),
+            *rest,
+        ]
 
     def closing(self, task: int) -> list[Exchange]:
         return [averaging.silent("memory", task, exemplars.CANDIDATES)]
@@ -154,7 +158,7 @@ class Proxied[S: GlfcSettings](exemplars.Rehearsing[S]):
         model, device = self.network(step.task, step.state).eval().requires_grad_(False), self.context.device
         values, labels, _ = step.data.rows(_SAMPLE, nn.Identity())
         if not len(labels):
-            return torch.empty(0, self.encoder.size)
+            return torch.empty(0, self.encoder(step.task).size)
         features = exemplars.in_parts(model.features, values, device)
         chosen = torch.cat([own[exemplars.herd(features[own], 1)] for own in exemplars.class_places(labels)])
         step.data.retain(chosen)
@@ -168,7 +172,7 @@ class Proxied[S: GlfcSettings](exemplars.Rehearsing[S]):
             noised = (clean := model.features(x.requires_grad_())) + spread * torch.randn_like(clean)
             (gradient,) = torch.autograd.grad(step.cross_entropy(model.classify(noised), y).sum(), x)
             x = (x - 0.1 * gradient).detach()
-        return self.encoder.gradients(x, y).cpu()
+        return self.encoder(step.task).gradients(x, y).cpu()
 
     def combine(self, exchange: Exchange, state: State, totals: Totals) -> State:
         if exchange.name != GRADIENTS:
@@ -177,8 +181,10 @@ class Proxied[S: GlfcSettings](exemplars.Rehearsing[S]):
         gradients = torch.cat([rows[GRADIENTS] for rows in totals.rows.values()])
         changes = {SCORE: torch.tensor(-1.0), **{BEST + name: state[name] for name in self.initial}}
         if len(gradients):
-            rebuilt = self.encoder.invert(gradients, self.settings.inversion_steps)
-            changes |= {REBUILT: rebuilt.cpu(), REBUILT_LABELS: self.encoder.labels(gradients)}
+            rebuilt = (encoder := self.encoder(exchange.task)).invert(
+                gradients, self.settings.inversion_steps
+            )
+            changes |= {REBUILT: rebuilt.cpu(), REBUILT_LABELS: encoder.labels(gradients)}
         return changes | self.monitor(exchange, state | changes)
 
     @torch.no_grad()

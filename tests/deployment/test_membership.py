@@ -98,7 +98,7 @@ def test_a_total_that_was_made_before_a_client_was_added_is_still_decrypted(tmp_
         assert counted(federation, "cat") == [(0, 1), (0, 1)]
 
 
-@pytest.mark.parametrize("method", MAIN)
+@pytest.mark.parametrize("method", [*MAIN, "glfc", "fedweit"])
 def test_a_late_joiner_takes_part_in_a_task_that_is_added_later(method, tmp_path):
     """Bob replaces Cat in the middle of the added task, where the quorum cannot do without him."""
     with Federation(tmp_path, method, names=("ann", "cat")) as federation:
