@@ -15,7 +15,7 @@ class Cost(NamedTuple):
 
 
 def command(*arguments: object, status: int = 0, watch_memory: bool = False) -> Cost:
-    """Run `secure-fcil`. Memory is the peak of the summed proportional set sizes, sampled twice a second."""
+    """Run `secure-fcil`. Memory is the peak of the summed proportional set sizes, sampled every 1.5 s."""
     start, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(
@@ -25,7 +25,7 @@ def command(*arguments: object, status: int = 0, watch_memory: bool = False) -> 
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(each.memory_full_info().pss for each in family))
-                process.wait(0.5)
+                process.wait(1.5)
         if process.wait() != status:
             log.seek(0)
             sys.exit(f"secure-fcil {' '.join(map(str, arguments))} failed:\n{log.read()}")

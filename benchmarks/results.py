@@ -6,6 +6,7 @@ and, where it supports it, with. A run that has finished in `--out` is not repea
 
 import argparse
 import json
+import shutil
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,7 +29,7 @@ TITLES = {
     "pfedmxf-cifar20": "20 classes of CIFAR-100, with DINOv2",
 }
 _TRANSFORMERS = ("l2p", "pilora", "inflora")
-_BESIDE_THEM = ("fedavg", "joint", "analytic", "pfedmxf")
+_BESIDE_THEM = ("fedavg", "pfedmxf")
 _ON_PIXELS = ("analytic", "pfedmxf")
 _SEND_ROWS = ("tagfed", "glfc", "lga")
 
@@ -75,6 +76,8 @@ def stored_bytes(folder: Path) -> int:
 
 def measured(protocol: str, settings: list[str], folder: Path) -> dict[str, Any]:
     if not (path := folder / "cost.json").exists():
+        # A run that was resumed would report only a part of its time.
+        shutil.rmtree(folder, ignore_errors=True)
         config = EXAMPLES / f"{protocol}.toml"
         cost = command("run", config, "--quiet", "--out", folder, *options(settings), watch_memory=True)
         path.write_text(json.dumps({"gigabytes": cost.gigabytes, "stored": stored_bytes(folder)}))
@@ -92,23 +95,22 @@ def section(protocol: str, seeds: list[int], out: Path, *, private: bool) -> str
         rows.append([f"`{name}`", *accuracies, *costs, f"{first['gigabytes']:.1f} GB", f"{seconds:.0f}"])
         print(protocol, "with DP" * private, *rows[-1], flush=True)
     head = ["Method", "Last", "Average", "Forgetting", "Task-aware", "Up", "Down", "Stored", "RAM", "Seconds"]
-    return f"## {TITLES[protocol]}, {f'ε = {EPSILON}' if private else 'without DP'}\n\n{table(head, rows)}"
+    return f"## {f'ε = {EPSILON}' if private else 'Without DP'}\n\n{table(head, rows)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("protocols", nargs="*", choices=TITLES)
     parser.add_argument("--seeds", type=int, nargs="+", default=[42])
     parser.add_argument("--out", type=Path, default=Path("runs", "results"))
     parser.add_argument("--protections-only", action="store_true")
     chosen = parser.parse_args()
     (DOCS / "protections.md").write_text(protections_page(), encoding="utf-8")
-    if not chosen.protections_only:
-        sections = [
-            section(each, chosen.seeds, chosen.out, private=on) for each in TITLES for on in (False, True)
-        ]
-        about = f"Seeds: {', '.join(map(str, chosen.seeds))}. [The protocols and columns](README.md)."
-        page = "\n\n".join([GENERATED, "# Every method", about, *sections]) + "\n"
-        (DOCS / "tables.md").write_text(page, encoding="utf-8")
+    for protocol in () if chosen.protections_only else chosen.protocols or TITLES:
+        sections = [section(protocol, chosen.seeds, chosen.out, private=on) for on in (False, True)]
+        about = f"Seeds: {', '.join(map(str, chosen.seeds))}. [The protocol and the columns](README.md)."
+        page = "\n\n".join([GENERATED, f"# {TITLES[protocol]}", about, *sections]) + "\n"
+        (DOCS / f"{protocol}.md").write_text(page, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ FedAvg on an MLP and made-up vectors unless they say otherwise. Memory is that o
 """
 
 import argparse
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -58,14 +57,12 @@ def capacity() -> None:
     table_row("One encrypted round of 100 million values", *cells(sized(400, 2, 3, 100_000_000, *once)))
 
 
-def encryption(repeats: int = 2) -> None:
+def encryption() -> None:
     """One epoch a round, where the default of two would halve encryption's share."""
     settings = ["method.name=fedavg", "model.backbone=cnn", "method.rounds=2", "method.epochs=1"]
-    turns = [
-        [run(FASHION, [*settings, f"privacy.encryption={on}"]).seconds for on in ("false", "true")]
-        for _ in range(repeats)
-    ]
-    plain, encrypted = map(statistics.median, zip(*turns, strict=True))
+    plain, encrypted = (
+        run(FASHION, [*settings, f"privacy.encryption={on}"]).seconds for on in ("false", "true")
+    )
     table_head("Plain, seconds", "Encrypted", "Added")
     table_row(f"{plain:.1f}", f"{encrypted:.1f}", f"{encrypted / plain - 1:.1%}")
 
