@@ -64,7 +64,8 @@ def conclude(weights: dict[str, torch.Tensor]) -> None:
     (FOLDER / "accuracy").write_text(str(float((model(x).argmax(1) == y).float().mean())))
 
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 @client.train()

@@ -4,9 +4,9 @@ Usage: flower_rounds.py server|client ADDRESS VALUES LAYERS CLIENTS ROUNDS
 """
 
 import json
-import resource
 import sys
 import time
+from pathlib import Path
 
 import flwr
 import numpy as np
@@ -37,7 +37,9 @@ def serve(address: str, values: int, layers: int, clients: int, rounds: int) -> 
         strategy=strategy,
         grpc_max_message_length=MAX_MESSAGE_BYTES,
     )
-    print(json.dumps({"ends": ends, "peak_kib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
+    # The peak in getrusage would be at least the parent's.
+    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    print(json.dumps({"ends": ends, "peak_kib": int(peak)}))
 
 
 if __name__ == "__main__":

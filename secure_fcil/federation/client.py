@@ -66,7 +66,7 @@ class Client:
         self._on_task_end = on_task_end
         self._steward = Steward(program, member.name, member.shard, store.database, stopped)
         self._sample = Sample(program, store)
-        self._have, self._state = 0, commons.state(0, (), b"")
+        self._have, self._state = 0, State()
 
     def join(self, link: Link) -> None:
         link.join(self._charter.join_request(self._member.name))
@@ -107,7 +107,7 @@ class Client:
             raise FederationError(f"The server names exchange {work.exchange}, which does not fit the plan.")
         if work.kind != KIND_DONE and work.exchange < self._store.last("reached"):
             raise self._gone_back(work.exchange)
-        if work.exchange != self._have:
+        if work.exchange != self._have or not work.exchange:
             sealed = islice(blocks, work.state_blocks)
             self._state = self._commons.state(work.exchange, sealed, work.state_key)
             self._have = work.exchange
