@@ -10,6 +10,7 @@ import argparse
 import json
 import math
 import time
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -103,4 +104,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".*torch.jit.script")  # From the peer's forward mode.
     main()
