@@ -177,3 +177,11 @@ def test_the_registry_has_its_settings(method):
 
 def test_the_page_of_protections_is_the_one_that_the_code_gives():
     assert (DOCS / "protections.md").read_text(encoding="utf-8") == protections_page()
+
+
+@pytest.mark.parametrize("method", BASELINES)
+@pytest.mark.parametrize("scenario", ["returning", "asynchronous"])
+def test_a_baseline_learns_classes_that_come_back_or_differ_between_clients(method, scenario):
+    result = run(config(method, **SCENARIOS[scenario] | {"split__beta": 100.0}))
+    assert result.accuracy_curve[0] > 1.2 / len(result.tasks[0])
+    assert None not in result.accuracy_curve

@@ -14,11 +14,12 @@ class FedLwf(Averaged[LwfSettings]):
 
     def train(self, model: Classifier, step: Step) -> None:
         teacher = self.teacher(step) if step.task else None
+        weight = self.settings.distillation(private=self.context.private)
 
         def loss(x: Tensor, y: Tensor) -> Tensor:
             losses = step.masked_cross_entropy(logits := model(x), y)
             if teacher is None:
                 return losses
-            return losses + self.settings.distillation_weight * distillation(logits, teacher(x))
+            return losses + weight * distillation(logits, teacher(x))
 
         step.fit(model, loss)

@@ -3,6 +3,7 @@
 Uploads: FedAvg's, of both networks, and once a task each class's first and second moment of the codes.
 """
 
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
 from secure_fcil.methods.averaged import Averaged, Step, with_body
+from secure_fcil.methods.averaging import Pace
 from secure_fcil.methods.features import UnitFeatures, grown, one_hot
 from secure_fcil.methods.interface import Context, Exchange, State, Totals
 from secure_fcil.methods.settings.baselines import IctrlSettings
@@ -86,6 +88,10 @@ class Ictrl(Averaged[IctrlSettings]):
             update={"latent": self.latent, "components": min(settings.components, self.latent)}
         )
         super().__init__(resolved, with_body(context, settings.hidden))
+
+    def pace(self) -> Pace:
+        """The encoder drifts from the old classes with each step, and few classes mean many steps on each."""
+        return replace(super().pace(), plain=min(1e-3, max(2e-4, self.context.planned_classes * 2e-5)))
 
     def network(self, task: int, state: State) -> Transcriber:
         return Transcriber(self.context, self.latent, state)

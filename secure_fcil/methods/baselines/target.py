@@ -33,10 +33,11 @@ class Target(Averaged[TargetSettings]):
         if not step.task:
             return step.fit(model, loss)
         teacher, pool = self.teacher(step), step.state[POOL].to(self.context.device)
+        weight = self.settings.distillation(private=self.context.private)
 
         def synthetic() -> Tensor:
             x = pool[torch.randint(len(pool), (self.settings.batch_size,))].float()
-            return self.settings.distillation_weight * distillation(model(x), teacher(x)).mean()
+            return weight * distillation(model(x), teacher(x)).mean()
 
         return step.fit(model, loss, penalty=synthetic)
 

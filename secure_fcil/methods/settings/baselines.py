@@ -23,7 +23,13 @@ class EwcSettings(TrainingSettings):
 
 
 class LwfSettings(TrainingSettings):
+    """DP-SGD takes far longer steps, at which the plain weight is unstable."""
+
     distillation_weight: Weight = 3.0
+    dp_distillation_weight: Weight = 0.3
+
+    def distillation(self, *, private: bool) -> float:
+        return self.dp_distillation_weight if private else self.distillation_weight
 
 
 class ExemplarSettings(TrainingSettings):
@@ -53,8 +59,8 @@ class PackNetSettings(BodySettings):
     retraining_rounds: Count = 2
 
 
-class TargetSettings(TrainingSettings):
-    distillation_weight: Weight = 3.0
+class TargetSettings(LwfSettings):
+    dp_distillation_weight: Weight = 0.1
     synthesis_rounds: Size = 12
     warm_up_rounds: Count = 4
     synthesis_batch: int = Field(128, ge=2, le=8192)
@@ -139,7 +145,6 @@ class RemindPlusSettings(RemindSettings):
 
 class IctrlSettings(BodySettings):
     epochs: PositiveInt = 1
-    learning_rate: Rate | None = 0.001
     latent: Size | None = None
     components: Size = 4
     replayed: Size = 8
