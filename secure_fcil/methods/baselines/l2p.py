@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from secure_fcil.methods.averaged import Step
+from secure_fcil.methods.averaging import Pace
 from secure_fcil.methods.classifier import Classifier
 from secure_fcil.methods.interface import Context, State
 from secure_fcil.methods.settings.baselines import L2pSettings
@@ -49,6 +50,10 @@ class Prompted(Classifier):
 class L2p(OnTransformer[L2pSettings]):
     Settings = L2pSettings
     summary = "A pool of prompts for a frozen transformer, picked for each image by their keys."
+
+    def pace(self) -> Pace:
+        """Prompts dilute what tells images apart, so the head needs longer steps than under a LoRA."""
+        return Pace(0.02, 0.2, 0.005)
 
     def network(self, task: int, state: State) -> Prompted:
         return Prompted(self.context, task, state, self.settings)
