@@ -1,4 +1,4 @@
-"""The accuracy tables of docs/benchmarks.md: `python -m benchmarks.accuracy PROTOCOL`.
+"""The accuracy tables of docs/results/seeds.md: `python -m benchmarks.accuracy PROTOCOL`.
 
 Each row is a config of examples/ with a few keys set, run encrypted over gRPC once for each seed. A run that
 has finished in `--out` is not repeated.
