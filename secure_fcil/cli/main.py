@@ -1,7 +1,5 @@
 """The `secure-fcil` command."""
 
-import atexit
-import gc
 import json
 import os
 import signal
@@ -202,8 +200,6 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # The last collection would spend half a second on torch's modules.
-    atexit.register(gc.freeze)
     try:
         app(prog_name="secure-fcil")
     except (SecureFcilError, PermissionError) as error:
